@@ -8,7 +8,7 @@ from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
 from octavo.errors import InvalidValueError, UnsupportedError
-from octavo.ops.upgrade import NEWEST_OPSET
+from octavo.ops.upgrade.rewrites import NEWEST_OPSET
 from octavo.session.inference import InferenceSession
 
 

@@ -11,7 +11,7 @@ from support.onnx_text import floats, parse
 
 from octavo.cli.app import app
 from octavo.cli.demo import DIGITS
-from octavo.compiler import checking
+from octavo.engine.diagnostics import checking
 
 WEIGHTS = floats(8, 4)
 LINEAR = "g (float[n, 8] x) => (float[n, 4] y) { product = MatMul(x, w)  y = Relu(product) }"

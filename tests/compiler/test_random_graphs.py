@@ -8,11 +8,11 @@ from support.kernels import HOST, assert_agrees, assert_same_bits
 from support.random_graphs import RandomGraph
 from support.targets import EVERY_TARGET
 
-from octavo.compiler.checking import check_steps
-from octavo.compiler.origins import stored_by_step
+from octavo.engine.diagnostics.checking import check_steps
+from octavo.engine.diagnostics.origins import stored_by_step
 from octavo.errors import OctavoError
 from octavo.graph.nodes import TensorType
-from octavo.ops.interpreter import compute_values
+from octavo.ops.core.interpreter import compute_values
 
 SEEDS = range(*map(int, os.environ.get("OCTAVO_TEST_SEEDS", "0:30").split(":")))
 

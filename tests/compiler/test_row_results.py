@@ -7,8 +7,8 @@ from support.nets import Net, normal, step_kinds, whole_range
 from octavo.compiler.passes import row_zero_points
 from octavo.compiler.rewriting import rewrite
 from octavo.graph.nodes import Graph, TensorType, Value
-from octavo.ops.build import op
-from octavo.ops.interpreter import interpret
+from octavo.ops.core.build import op
+from octavo.ops.core.interpreter import interpret
 
 
 @pytest.mark.parametrize("across", [False, True])

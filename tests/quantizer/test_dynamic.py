@@ -13,9 +13,9 @@ from support.float_models import (
 )
 from support.onnx_text import parse
 
-from octavo.compiler.checking import check_steps
-from octavo.compiler.program import Program
-from octavo.compiler.reports import describe
+from octavo.engine.diagnostics.checking import check_steps
+from octavo.engine.diagnostics.reports import describe
+from octavo.engine.program import Program
 from octavo.formats.onnx_reader import read_onnx
 from octavo.session.feeds import input_types
 

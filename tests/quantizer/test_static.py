@@ -17,8 +17,8 @@ from support.float_models import (
 from support.onnx_text import parse
 
 from octavo import OctavoError
-from octavo.compiler.program import Program
-from octavo.compiler.reports import describe
+from octavo.engine.diagnostics.reports import describe
+from octavo.engine.program import Program
 from octavo.formats.onnx_reader import read_onnx
 from octavo.quantizer.channels import cancel_across_taps, pair_scales, quantize_channels
 from octavo.quantizer.histograms import Grid, Histogram

@@ -243,7 +243,7 @@ def test_importing_is_light():
 import sys, octavo
 assert "numpy" not in sys.modules
 from octavo import InferenceSession, SessionOptions
-from octavo.ops.table import operators
+from octavo.ops.core.table import operators
 operators()
 assert not {heavy} & sys.modules.keys(), {heavy} & sys.modules.keys()
 """

@@ -28,9 +28,9 @@ import numpy as np
 import onnx
 
 import octavo
-from octavo.compiler.plan_cache import PlanCache
+from octavo.engine.plan_cache import PlanCache
 from octavo.jit import targets
-from octavo.ops import build
+from octavo.ops.core import build
 from octavo.runtime import binding
 from support import mutations
 from support.fences import fenced

@@ -8,7 +8,7 @@ import numpy as np
 from onnx import AttributeProto, helper, numpy_helper
 
 from octavo.formats.container import read_container
-from octavo.ops.table import operators
+from octavo.ops.core.table import operators
 
 SMALL = [-3, -2, -1, 0, 1, 2, 3, 4, 5, 7, 8, 16, 17, 33, 64]
 LARGE = [255, 4097, 70_000, 2**31 - 1, 2**31, 2**32 + 1, 2**40, 2**62, 2**63 - 1]

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from octavo.compiler.program import Program
+from octavo.engine.program import Program
 from octavo.graph.dims import symbol
 from octavo.graph.nodes import Graph, Node, TensorType, Value, constant
-from octavo.ops.interpreter import interpret, run_node
+from octavo.ops.core.interpreter import interpret, run_node
 
 
 class Net:

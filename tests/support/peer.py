@@ -7,8 +7,8 @@ from onnx import TensorProto, helper, numpy_helper
 from octavo.graph.assumptions import Assumptions
 from octavo.graph.dims import substitute, symbol
 from octavo.graph.nodes import TensorType, Value, constant, nodes_behind
-from octavo.ops.build import build, evaluate, sizes_array
-from octavo.ops.interpreter import compute_values, run_node
+from octavo.ops.core.build import build, evaluate, sizes_array
+from octavo.ops.core.interpreter import compute_values, run_node
 
 
 class Free:

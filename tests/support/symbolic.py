@@ -5,7 +5,7 @@ import numpy as np
 from octavo.graph.assumptions import Assumptions
 from octavo.graph.dims import substitute
 from octavo.graph.nodes import Node, TensorType, Value, constant
-from octavo.ops.interpreter import compute_values, run_node
+from octavo.ops.core.interpreter import compute_values, run_node
 
 
 def placeholder(shape, dtype=np.float32):

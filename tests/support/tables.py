@@ -7,9 +7,9 @@ import numpy as np
 
 import octavo as oc
 from octavo.dtypes.elements import ANY, FLOATS, INTEGERS, NUMBERS, ONNX_NAMES
-from octavo.ops.operands import BYTE_INTEGERS
-from octavo.ops.table import operators
-from octavo.ops.upgrade import NEWEST_OPSET, is_known
+from octavo.ops.core.operands import BYTE_INTEGERS
+from octavo.ops.core.table import operators
+from octavo.ops.upgrade.rewrites import NEWEST_OPSET, is_known
 from octavo.tensors.dispatch import OPERATIONS
 from support.operations import CASES, SHAPE
 from support.tensors import INTEGERS as INTEGER_DTYPES

@@ -23,7 +23,7 @@ from support.tensors import (
 
 import octavo as oc
 from octavo.dtypes.elements import name_of as element_name
-from octavo.ops.table import lookup
+from octavo.ops.core.table import lookup
 from octavo.tensors.arithmetic import UFUNCS
 from octavo.tensors.dispatch import OPERATIONS
 

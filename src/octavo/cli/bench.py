@@ -17,7 +17,7 @@ from octavo.cli.terminal import print_json, print_table, say, shape_text, styled
 from octavo.units import counted, duration
 
 if TYPE_CHECKING:
-    from octavo.compiler.reports import StepReport
+    from octavo.engine.diagnostics.reports import StepReport
 
 _GROUPS_SHOWN = 12
 _MOST_PROFILED_RUNS = 50

@@ -20,8 +20,8 @@ from octavo.errors import OctavoError
 from octavo.units import counted, file_size
 
 if TYPE_CHECKING:
-    from octavo.compiler.checking import Agreement
-    from octavo.compiler.reports import StepReport
+    from octavo.engine.diagnostics.checking import Agreement
+    from octavo.engine.diagnostics.reports import StepReport
     from octavo.graph.model import Port
     from octavo.session.inference import InferenceSession
 

@@ -9,7 +9,7 @@ from octavo.graph.dims import ceil_div, product
 from octavo.graph.nodes import TensorType, Value
 from octavo.jit.values import I16, LANES, U8
 from octavo.kernels.contraction.layouts import FloatPanels
-from octavo.ops.table import operator
+from octavo.ops.core.table import operator
 from octavo.runtime.pool import aligned
 
 # Filters are transformed this many at a time, which keeps the work in the cache.

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from octavo.compiler.rewriting import inherit
 from octavo.graph.assumptions import resolve
 from octavo.graph.nodes import Graph, Node, TensorType, Value, nodes_behind
-from octavo.ops.build import build
-from octavo.ops.interpreter import blaming
+from octavo.ops.core.build import build
+from octavo.ops.core.interpreter import blaming
 
 
 @dataclass

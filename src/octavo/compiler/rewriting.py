@@ -8,8 +8,8 @@ from typing import Any
 
 from octavo.graph.dims import product
 from octavo.graph.nodes import Graph, Node, Value
-from octavo.ops.interpreter import blaming
-from octavo.ops.table import lookup
+from octavo.ops.core.interpreter import blaming
+from octavo.ops.core.table import lookup
 
 # Gives the values that replace a node's outputs, or None to keep the node.
 Rule = Callable[[Node, "Uses"], "Sequence[Value] | Value | None"]

@@ -18,7 +18,7 @@ from octavo.jit.values import LANES, U8
 from octavo.kernels.access import Access
 from octavo.kernels.contraction.layouts import BytePanels, FloatPanels, NibblePanels
 from octavo.kernels.contraction.packing import Packing
-from octavo.ops.table import operator
+from octavo.ops.core.table import operator
 from octavo.runtime.assembly import Step, assemble
 from octavo.runtime.buffers import View
 from octavo.runtime.executor import Executor, contiguous

@@ -11,8 +11,8 @@ from octavo.formats.container import is_shape
 from octavo.formats.packed_weights import EXACT_CASTS, Packed, Packing, Source
 from octavo.graph.model import check_depth
 from octavo.graph.nodes import Graph, Node, Value
-from octavo.ops.interpreter import blaming
-from octavo.ops.upgrade import NEWEST_OPSET, check_upgraded
+from octavo.ops.core.interpreter import blaming
+from octavo.ops.upgrade.rewrites import NEWEST_OPSET, check_upgraded
 
 _OPERANDS = {
     "byte-panels": [["int8"], ["uint8"]],

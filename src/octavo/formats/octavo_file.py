@@ -54,7 +54,7 @@ def identify(model: Model) -> Identity:
 
 def dump_octavo(model: Model, file: BinaryIO) -> None:
     """Write a model. Each weight that has been packed is stored that way."""
-    from octavo.ops.upgrade import NEWEST_OPSET
+    from octavo.ops.upgrade.rewrites import NEWEST_OPSET
 
     description, arrays, _ = _described(model)
     metadata = {

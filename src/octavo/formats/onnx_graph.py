@@ -28,9 +28,9 @@ from octavo.formats.onnx_ports import describe_type, empty_stack
 from octavo.formats.onnx_tensors import read_sparse, read_tensor
 from octavo.graph.model import check_depth
 from octavo.graph.nodes import Graph, Node, Value, constant
-from octavo.ops.interpreter import blaming
-from octavo.ops.table import operators
-from octavo.ops.upgrade import NEWEST_OPSET, is_known, upgrade
+from octavo.ops.core.interpreter import blaming
+from octavo.ops.core.table import operators
+from octavo.ops.upgrade.rewrites import NEWEST_OPSET, is_known, upgrade
 
 # The reader and the table give these to operators, so a file may not.
 _RESERVED_ATTRIBUTES = frozenset({"outputs", "captured", "empty_stacks"})

@@ -12,7 +12,7 @@ from octavo.dtypes.elements import Array, Element, from_onnx, name_of
 from octavo.errors import InvalidModelError
 from octavo.files import opened, refuse_pointer
 from octavo.formats.onnx_file import read_bytes
-from octavo.ops.interpreter import blaming
+from octavo.ops.core.interpreter import blaming
 
 
 def stored_size(dtype: Element, count: int) -> int:

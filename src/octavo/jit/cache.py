@@ -28,7 +28,7 @@ from octavo.jit.targets.target import Target
 
 # The layers whose source decides what a kernel is, and those that also decide what a plan is.
 GENERATORS = ("dtypes", "graph", "jit", "runtime", "kernels")
-COMPILER = (*GENERATORS, "ops", "formats", "compiler")
+COMPILER = (*GENERATORS, "ops", "formats", "compiler", "engine")
 
 LIMIT_BYTES = 256 << 20
 _SUFFIX = ".octavo-entry"

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from octavo.compiler.origins import values_by_name
-from octavo.compiler.program import Program
 from octavo.compiler.rewriting import Uses
 from octavo.dtypes.elements import Array, is_integer
+from octavo.engine.diagnostics.origins import values_by_name
+from octavo.engine.program import Program
 from octavo.graph.model import Model
 from octavo.graph.nodes import Graph, Node, TensorType, Value
-from octavo.ops.build import evaluate
+from octavo.ops.core.build import evaluate
 from octavo.quantizer.layers import Layer
 from octavo.quantizer.running import Errors, Runner
 from octavo.quantizer.samples import Feeds, split

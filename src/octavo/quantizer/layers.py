@@ -13,7 +13,7 @@ from onnx import NodeProto
 
 from octavo.dtypes.elements import Array
 from octavo.formats.onnx_document import Document
-from octavo.ops.matmul import DEEPEST_PRODUCT
+from octavo.ops.onnx.math.matmul import DEEPEST_PRODUCT
 from octavo.quantizer.editing import attributes_of, operator_of
 from octavo.quantizer.links import Links, Weights
 

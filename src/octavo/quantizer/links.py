@@ -11,7 +11,7 @@ from onnx import NodeProto
 from octavo.dtypes.elements import from_onnx, is_float
 from octavo.formats.onnx_document import Document, graphs_in
 from octavo.graph.nodes import Value
-from octavo.ops.build import call
+from octavo.ops.core.build import call
 from octavo.quantizer.editing import attributes_of, operator_of
 
 

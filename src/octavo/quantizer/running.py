@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from octavo.compiler.origins import values_by_name
-from octavo.compiler.program import Program
 from octavo.dtypes.elements import Array, is_float
+from octavo.engine.diagnostics.origins import values_by_name
+from octavo.engine.program import Program
 from octavo.formats.npz import flattened
 from octavo.graph.model import Model
 from octavo.graph.nodes import Graph
 from octavo.quantizer.samples import Feeds
 from octavo.session.feeds import checked_inputs, input_types
-from octavo.session.invention import invent_feeds
+from octavo.session.synthetic_inputs import invent_feeds
 from octavo.session.timing import time_calls
 
 _TIMING_SECONDS = 0.25

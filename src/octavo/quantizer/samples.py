@@ -16,7 +16,7 @@ from octavo.errors import InvalidTypeError, InvalidValueError
 from octavo.files import FilePath
 from octavo.formats.npz import read_feed_rows
 from octavo.graph.model import Port
-from octavo.ops.interpreter import blaming
+from octavo.ops.core.interpreter import blaming
 from octavo.session.feeds import accepted, check_names
 
 # A model is measured on batches as they are given, up to this size.

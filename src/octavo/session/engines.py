@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from octavo.compiler.plan_cache import PlanCache, Types
-from octavo.compiler.program import Program
+from octavo.engine.plan_cache import PlanCache, Types
+from octavo.engine.program import Program
 from octavo.formats.octavo_file import Identity
 from octavo.graph.nodes import Graph
-from octavo.ops.interpreter import blaming, fresh, interpret
+from octavo.ops.core.interpreter import blaming, fresh, interpret
 
 
 class Engine(Protocol):

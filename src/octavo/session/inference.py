@@ -13,7 +13,7 @@ from octavo.graph.model import Port, Provenance
 from octavo.graph.nodes import Graph, Node, Value
 from octavo.jit.cache import lock
 from octavo.jit.targets import named
-from octavo.ops.interpreter import fresh
+from octavo.ops.core.interpreter import fresh
 from octavo.session.engines import Engine, open_engine
 from octavo.session.feeds import checked_inputs, input_types
 from octavo.session.options import (
@@ -28,11 +28,11 @@ from octavo.session.options import (
 from octavo.session.sources import load, refuse_closed, release
 
 if TYPE_CHECKING:
-    from octavo.compiler.checking import Agreement
-    from octavo.compiler.program import Program
-    from octavo.compiler.reports import StepReport
+    from octavo.engine.diagnostics.checking import Agreement
+    from octavo.engine.diagnostics.reports import StepReport
+    from octavo.engine.program import Program
     from octavo.formats.onnx_reader import Source
-    from octavo.session.invention import Dims
+    from octavo.session.synthetic_inputs import Dims
 
 NodeArg = Port
 
@@ -142,25 +142,25 @@ class InferenceSession:
 
     def steps(self) -> list[StepReport]:
         """Describe what was fused into each step, as far as the model has been compiled."""
-        from octavo.compiler.reports import describe
+        from octavo.engine.diagnostics.reports import describe
 
         return describe(self._program())
 
     def profile(self, input_feed: Mapping[str, Any], runs: int = 10) -> list[StepReport]:
         """Describe each step with its size on these feeds, and its median time over `runs`."""
-        from octavo.compiler.reports import profile
+        from octavo.engine.diagnostics.reports import profile
 
         return profile(*self._program_for(input_feed), runs)
 
     def check_steps(self, input_feed: Mapping[str, Any]) -> list[Agreement]:
         """Compare each fused step with the nodes that it replaces, on the values of a real run."""
-        from octavo.compiler.checking import check_steps
+        from octavo.engine.diagnostics.checking import check_steps
 
         return check_steps(*self._program_for(input_feed))
 
     def invent_feeds(self, dims: Dims | None = None) -> dict[str, Any]:
         """Return plausible inputs. `dims` gives sizes of named dimensions, or shapes of inputs."""
-        from octavo.session.invention import invent_feeds
+        from octavo.session.synthetic_inputs import invent_feeds
 
         variants = self._program().variants if self._fuse else []
         return invent_feeds(
@@ -169,7 +169,7 @@ class InferenceSession:
 
     def compile_for(self, target: str) -> None:
         """Put in the code cache, for any target, all that this session has had to compile."""
-        from octavo.compiler.ahead import compile_for
+        from octavo.engine.ahead_of_time import compile_for
 
         with lock:
             compile_for(named(target), self._program())

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from octavo.compiler.ahead import Compiled, pack_weights
-from octavo.compiler.plan_cache import PlanCache
-from octavo.compiler.program import Program
+from octavo.engine.ahead_of_time import Compiled, pack_weights
+from octavo.engine.plan_cache import PlanCache
+from octavo.engine.program import Program
 from octavo.files import FilePath, replacing
 from octavo.formats.octavo_file import dump_octavo
 from octavo.session.feeds import checked_inputs, input_types

@@ -12,7 +12,7 @@ from octavo.dtypes.elements import Array, integer_limits
 from octavo.dtypes.promotion import promoted
 from octavo.dtypes.quantization import checked_axis
 from octavo.errors import InvalidValueError
-from octavo.ops.operands import check_choice
+from octavo.ops.core.operands import check_choice
 from octavo.tensors.codec import clamp_integers
 from octavo.tensors.computing import computed, in_common_dtype
 from octavo.tensors.conversion import as_tensor

@@ -10,7 +10,7 @@ import numpy as np
 from octavo.dtypes.elements import Array
 from octavo.dtypes.quantization import checked_integer
 from octavo.errors import InvalidValueError
-from octavo.ops.table import lookup
+from octavo.ops.core.table import lookup
 from octavo.tensors.computing import in_common_dtype
 from octavo.tensors.conversion import as_tensor
 from octavo.tensors.core import Tensor, wrap

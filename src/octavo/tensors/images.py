@@ -11,8 +11,8 @@ from octavo.dtypes.elements import Array, name_of
 from octavo.dtypes.quantization import Shape, checked_integer
 from octavo.errors import InvalidValueError
 from octavo.graph.nodes import Value, untyped
-from octavo.ops.operands import check_choice
-from octavo.ops.table import lookup
+from octavo.ops.core.operands import check_choice
+from octavo.ops.core.table import lookup
 from octavo.tensors.computing import computed
 from octavo.tensors.core import Tensor, elements_of, stored, wrap
 from octavo.tensors.dispatch import Function, on_real_values

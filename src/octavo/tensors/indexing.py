@@ -13,7 +13,7 @@ from octavo.dtypes.carrying import carried, for_each_element, indexed, moved_coo
 from octavo.dtypes.elements import Array
 from octavo.dtypes.quantization import checked_axis
 from octavo.errors import InvalidIndexError, InvalidTypeError, InvalidValueError
-from octavo.ops.operands import check_choice
+from octavo.ops.core.operands import check_choice
 from octavo.tensors.codec import encode
 from octavo.tensors.computing import in_common_dtype
 from octavo.tensors.conversion import as_tensor, astype, from_values

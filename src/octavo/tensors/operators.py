@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from octavo.errors import InvalidTypeError
-from octavo.ops.build import evaluate
-from octavo.ops.interpreter import blaming, fresh
+from octavo.ops.core.build import evaluate
+from octavo.ops.core.interpreter import blaming, fresh
 from octavo.tensors.conversion import as_tensor
 
 __all__ = ["call_operator"]

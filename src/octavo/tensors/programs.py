@@ -13,7 +13,7 @@ from octavo.dtypes.quantization import Shape, checked_integer
 from octavo.graph.nodes import Graph, TensorType, Value, untyped
 
 if TYPE_CHECKING:
-    from octavo.compiler.program import Program
+    from octavo.engine.program import Program
     from octavo.runtime.binding import Binding
     from octavo.runtime.executor import Executor
 
@@ -72,7 +72,7 @@ def signature(types: Types, fixed: Fixed) -> Types:
 def compiled(
     build: Build, attributes: Attributes, kinds: Types, constants: dict[Hashable, Array]
 ) -> Program:
-    from octavo.compiler.program import Program
+    from octavo.engine.program import Program
 
     inputs = [Value(f"input {i}") for i in range(len(kinds))]
     built = build(*inputs, **dict(attributes))

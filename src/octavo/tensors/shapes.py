@@ -17,7 +17,7 @@ from octavo.dtypes.elements import Array
 from octavo.dtypes.promotion import promoted
 from octavo.dtypes.quantization import checked_axis, checked_integer
 from octavo.errors import InvalidTypeError, InvalidValueError
-from octavo.ops.operands import check_choice
+from octavo.ops.core.operands import check_choice
 from octavo.tensors.computing import computed
 from octavo.tensors.conversion import as_tensor, astype
 from octavo.tensors.core import Tensor, elements_of, make, method, stored

@@ -11,7 +11,7 @@ import numpy as np
 
 from octavo.dtypes.elements import Array
 from octavo.graph.nodes import TensorType, Value, untyped
-from octavo.ops.build import KEPT_ELEMENTS
+from octavo.ops.core.build import KEPT_ELEMENTS
 from octavo.tensors.codec import dequantizing
 from octavo.tensors.core import Tensor, elements_of, make
 from octavo.tensors.nibbles import Nibbles
@@ -26,7 +26,7 @@ from octavo.tensors.programs import (
 )
 
 if TYPE_CHECKING:
-    from octavo.compiler.program import Program
+    from octavo.engine.program import Program
     from octavo.runtime.binding import Binding
     from octavo.runtime.executor import Executor
 

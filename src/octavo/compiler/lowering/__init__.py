@@ -17,8 +17,8 @@ from octavo.compiler.lowering.schedule import NoKernel, Schedule
 from octavo.compiler.lowering.siblings import join_siblings
 from octavo.graph.nodes import Graph, Node
 from octavo.jit.targets.target import Target
-from octavo.ops.interpreter import blaming
-from octavo.ops.table import lookup
+from octavo.ops.core.interpreter import blaming
+from octavo.ops.core.table import lookup
 
 _LOWERINGS: dict[str, Callable[[Schedule, Node], None]] = {
     "Reshape": movement.reshape,

@@ -6,7 +6,7 @@ from octavo.compiler.lowering.schedule import NoKernel, Schedule
 from octavo.graph.nodes import Node
 from octavo.jit.values import F32
 from octavo.kernels.access import Access
-from octavo.kernels.attention import DecodingAttention, TiledAttention
+from octavo.kernels.attention.softmax_attention import DecodingAttention, TiledAttention
 from octavo.runtime.buffers import View
 
 # Heads next to one another, as the product that follows wants them.

@@ -14,7 +14,7 @@ from octavo.kernels.access import Access
 from octavo.kernels.indexing import Coordinate, IndexedCopy
 from octavo.kernels.running import RunningSum
 from octavo.kernels.tables import LookUp
-from octavo.ops.axes import normalize_axis
+from octavo.ops.core.axes import normalize_axis
 from octavo.runtime.buffers import View, merge_axes
 
 

@@ -19,7 +19,7 @@ from octavo.kernels.elementwise import Elementwise
 from octavo.kernels.expressions import obstacle
 from octavo.kernels.rows import Result, Rows
 from octavo.kernels.transposing import Transposing
-from octavo.ops.build import expression_shapes
+from octavo.ops.core.build import expression_shapes
 from octavo.runtime.buffers import Address, View, dense_strides, merge_axes
 from octavo.runtime.kernel import Kernel
 

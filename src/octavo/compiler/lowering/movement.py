@@ -13,8 +13,8 @@ from octavo.jit.values import F32, F64
 from octavo.kernels.access import Access
 from octavo.kernels.copies import AppendRows
 from octavo.kernels.sizes import Count, WriteSizes
-from octavo.ops.build import check_fits
-from octavo.ops.movement import slice_windows
+from octavo.ops.core.build import check_fits
+from octavo.ops.onnx.tensor.movement import slice_windows
 from octavo.runtime.buffers import View
 from octavo.runtime.caches import SPARE_ROWS
 

@@ -30,7 +30,7 @@ from octavo.kernels.contraction.product import Product, Tile
 from octavo.kernels.contraction.runs import RunProduct
 from octavo.kernels.contraction.words import WordProduct
 from octavo.kernels.epilogue import Epilogue
-from octavo.ops.build import call
+from octavo.ops.core.build import call
 from octavo.ops.microsoft.blocks import quantizes_activations
 from octavo.runtime.buffers import View, merge_axes
 from octavo.runtime.kernel import late

@@ -11,10 +11,10 @@ from octavo.jit.values import F32, I8, I32, LANES, U8
 from octavo.kernels.access import Access
 from octavo.kernels.expressions import obstacle
 from octavo.kernels.recurrence import RUN, Recurrence
-from octavo.ops.build import op
-from octavo.ops.casting import cast_to
-from octavo.ops.movement import reshaped
-from octavo.ops.shorthand import transpose
+from octavo.ops.core.build import op
+from octavo.ops.core.shorthand import transpose
+from octavo.ops.onnx.math.casting import cast_to
+from octavo.ops.onnx.tensor.movement import reshaped
 
 
 def recurrence(schedule: Schedule, node: Node) -> None:

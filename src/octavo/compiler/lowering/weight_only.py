@@ -14,10 +14,10 @@ from octavo.dtypes.elements import integer_limits, name_of
 from octavo.graph.nodes import Node, Value
 from octavo.jit.values import F32
 from octavo.kernels.contraction.layouts import NibblePanels
-from octavo.ops.build import call
-from octavo.ops.movement import reshaped
-from octavo.ops.quantization import is_per_tensor
-from octavo.ops.shorthand import expand, transpose
+from octavo.ops.core.build import call
+from octavo.ops.core.shorthand import expand, transpose
+from octavo.ops.onnx.quantization.linear import is_per_tensor
+from octavo.ops.onnx.tensor.movement import reshaped
 
 _BITS = {f"{sign}int{bits}": bits for sign in ("", "u") for bits in (2, 4, 8)}
 

@@ -33,11 +33,11 @@ from octavo.kernels.contraction.kernel import Contraction
 from octavo.kernels.contraction.patches import Patches, Slide
 from octavo.kernels.epilogue import Epilogue
 from octavo.kernels.windows import Windows, fits_float32
-from octavo.ops.build import call
-from octavo.ops.movement import reshaped
-from octavo.ops.pooling import counted_padding
-from octavo.ops.shorthand import transpose
-from octavo.ops.windows import Window, window_of
+from octavo.ops.core.build import call
+from octavo.ops.core.shorthand import transpose
+from octavo.ops.core.windows import Window, window_of
+from octavo.ops.onnx.nn.pooling import counted_padding
+from octavo.ops.onnx.tensor.movement import reshaped
 from octavo.runtime.buffers import View
 from octavo.runtime.kernel import late
 

@@ -15,7 +15,7 @@ from octavo.graph.nodes import Node
 from octavo.kernels.access import Access
 from octavo.kernels.contraction.kernel import Contraction
 from octavo.kernels.contraction.winograd import FILTER_TRANSFORM, LIMIT, Winograd
-from octavo.ops.build import as_value, call
+from octavo.ops.core.build import as_value, call
 from octavo.runtime.kernel import late
 
 # Transformed filters are eight times as large. Past this many, they save little time for the

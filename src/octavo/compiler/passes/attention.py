@@ -10,9 +10,9 @@ from octavo.compiler.rewriting import Uses, made_by
 from octavo.graph.dims import product
 from octavo.graph.expression import where
 from octavo.graph.nodes import Node, Value
-from octavo.ops.build import call, compute, op
-from octavo.ops.movement import reshaped
-from octavo.ops.shorthand import expand, move_axis
+from octavo.ops.core.build import call, compute, op
+from octavo.ops.core.shorthand import expand, move_axis
+from octavo.ops.onnx.tensor.movement import reshaped
 
 # Adding a fill this far below zero gives the same weights as substituting it.
 _ABSORBING = -1e30

@@ -14,8 +14,8 @@ import numpy as np
 from octavo.compiler.rewriting import Uses, made_by
 from octavo.dtypes.elements import name_of
 from octavo.graph.nodes import Node, Value
-from octavo.ops.build import call
-from octavo.ops.shorthand import transpose
+from octavo.ops.core.build import call
+from octavo.ops.core.shorthand import transpose
 
 _BITS = {"int4": 4, "uint4": 4, "int8": 8, "uint8": 8}
 

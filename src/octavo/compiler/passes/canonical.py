@@ -13,12 +13,12 @@ from octavo.graph import expression
 from octavo.graph.dims import product
 from octavo.graph.expression import Expr, apply, literal
 from octavo.graph.nodes import Node, Value
-from octavo.ops.build import as_value, call, compute, expand, op
-from octavo.ops.casting import cast_to
-from octavo.ops.movement import reshaped
-from octavo.ops.reductions import reduced_axes
-from octavo.ops.shorthand import along, transpose, widen, widen_value
-from octavo.ops.table import lookup
+from octavo.ops.core.build import as_value, call, compute, expand, op
+from octavo.ops.core.shorthand import along, transpose, widen, widen_value
+from octavo.ops.core.table import lookup
+from octavo.ops.onnx.math.casting import cast_to
+from octavo.ops.onnx.math.reductions import reduced_axes
+from octavo.ops.onnx.tensor.movement import reshaped
 
 _ROW_REDUCTIONS = {
     "ReduceSum": "row_sum",

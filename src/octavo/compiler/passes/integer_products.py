@@ -12,12 +12,12 @@ from octavo.graph.assumptions import require_at_most
 from octavo.graph.dims import Dim, Size, product
 from octavo.graph.expression import operand
 from octavo.graph.nodes import Node, Value
-from octavo.ops.build import as_value, op
-from octavo.ops.matmul import DEEPEST_PRODUCT
-from octavo.ops.movement import reshaped
-from octavo.ops.qlinear import requantize
-from octavo.ops.quantization import is_per_tensor, scaled_sum
-from octavo.ops.shorthand import BYTES, along
+from octavo.ops.core.build import as_value, op
+from octavo.ops.core.shorthand import BYTES, along
+from octavo.ops.onnx.math.matmul import DEEPEST_PRODUCT
+from octavo.ops.onnx.quantization.linear import is_per_tensor, scaled_sum
+from octavo.ops.onnx.quantization.qlinear import requantize
+from octavo.ops.onnx.tensor.movement import reshaped
 
 _FLOAT32 = np.dtype(np.float32)
 _SUM = (operand(0, _FLOAT32) + operand(1, _FLOAT32),)

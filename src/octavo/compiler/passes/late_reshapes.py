@@ -9,8 +9,8 @@ from octavo.compiler.passes.merging import expression_of, reduces, widens
 from octavo.compiler.rewriting import Uses, made_by
 from octavo.graph.dims import product
 from octavo.graph.nodes import Node, Value
-from octavo.ops.build import call
-from octavo.ops.movement import reshaped
+from octavo.ops.core.build import call
+from octavo.ops.onnx.tensor.movement import reshaped
 
 _PRODUCTS = ("MatMul", "MatMulInteger", "com.microsoft.MatMulNBits")
 

@@ -8,11 +8,11 @@ from octavo.compiler.rewriting import Uses, made_by
 from octavo.dtypes.elements import name_of
 from octavo.graph.assumptions import require_at_most
 from octavo.graph.nodes import Node, Value
-from octavo.ops.build import call, evaluate, op
-from octavo.ops.movement import reshaped
-from octavo.ops.quantization import is_per_tensor
-from octavo.ops.shorthand import BYTES
-from octavo.ops.windows import window_of
+from octavo.ops.core.build import call, evaluate, op
+from octavo.ops.core.shorthand import BYTES
+from octavo.ops.core.windows import window_of
+from octavo.ops.onnx.quantization.linear import is_per_tensor
+from octavo.ops.onnx.tensor.movement import reshaped
 
 _MOVEMENTS = ("Reshape", "Transpose", "Slice", "Expand", "Gather")
 

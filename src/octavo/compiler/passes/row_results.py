@@ -16,7 +16,7 @@ from octavo.graph.nodes import Graph, Node, Value
 from octavo.graph.primitives import ROW_REDUCTIONS
 from octavo.jit.targets.target import Target
 from octavo.kernels.expressions import cost, obstacle
-from octavo.ops.build import expression_shapes
+from octavo.ops.core.build import expression_shapes
 
 _MOST_COST = 160
 

@@ -13,7 +13,7 @@ import numpy as np
 from octavo.compiler.rewriting import Uses, made_by
 from octavo.graph.expression import operand
 from octavo.graph.nodes import Node, Value
-from octavo.ops.build import op
+from octavo.ops.core.build import op
 
 
 def absorb_row_zero_points(node: Node, uses: Uses) -> Value | None:

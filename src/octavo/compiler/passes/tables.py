@@ -14,8 +14,8 @@ from octavo.graph.dims import product
 from octavo.graph.expression import evaluate
 from octavo.graph.nodes import Node, Value
 from octavo.kernels.expressions import cost
-from octavo.ops.build import call
-from octavo.ops.shorthand import BYTES
+from octavo.ops.core.build import call
+from octavo.ops.core.shorthand import BYTES
 
 # What changing a scale and clipping costs. That much is cheaper inside a neighbouring kernel.
 _MOST_COMPUTED = 12

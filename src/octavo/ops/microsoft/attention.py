@@ -11,9 +11,18 @@ from octavo.graph.assumptions import require_equal
 from octavo.graph.dims import Size
 from octavo.graph.expression import where
 from octavo.graph.nodes import Value
-from octavo.ops.build import as_value, compute, op
-from octavo.ops.casting import cast_to
-from octavo.ops.heads import (
+from octavo.ops.core.build import as_value, compute, op
+from octavo.ops.core.shorthand import (
+    BYTES,
+    WIDE_FLOATS,
+    count_to,
+    refuse,
+    require_rank,
+    require_shape,
+    widen_value,
+)
+from octavo.ops.core.table import composite
+from octavo.ops.internal.attention import (
     add_biases,
     attend,
     attend_in_stages,
@@ -23,17 +32,8 @@ from octavo.ops.heads import (
     split_heads,
 )
 from octavo.ops.microsoft.qlinear import matmul_integer_to_float
-from octavo.ops.movement import reshaped, sliced
-from octavo.ops.shorthand import (
-    BYTES,
-    WIDE_FLOATS,
-    count_to,
-    refuse,
-    require_rank,
-    require_shape,
-    widen_value,
-)
-from octavo.ops.table import composite
+from octavo.ops.onnx.math.casting import cast_to
+from octavo.ops.onnx.tensor.movement import reshaped, sliced
 
 # A score this far below the others has no weight in float32, so its key need not be visited.
 HIDING_FILL = -10000.0

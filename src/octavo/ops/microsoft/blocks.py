@@ -13,14 +13,10 @@ from octavo.graph.assumptions import require_at_most, require_equal
 from octavo.graph.dims import Size, ceil_div, product
 from octavo.graph.expression import Expr, apply, clip, where
 from octavo.graph.nodes import TensorType, Value
-from octavo.ops.axes import normalize_axis
-from octavo.ops.build import as_value, compute, op
-from octavo.ops.casting import cast_to
-from octavo.ops.matmul import exact_product, oriented
-from octavo.ops.movement import reshaped, sliced
-from octavo.ops.operands import check_choice, widened
-from octavo.ops.quantization import STORAGE, dequantized, with_parameters
-from octavo.ops.shorthand import (
+from octavo.ops.core.axes import normalize_axis
+from octavo.ops.core.build import as_value, compute, op
+from octavo.ops.core.operands import check_choice, widened
+from octavo.ops.core.shorthand import (
     WIDE_FLOATS,
     constants,
     expand,
@@ -29,7 +25,11 @@ from octavo.ops.shorthand import (
     require_rank,
     require_stretches,
 )
-from octavo.ops.table import composite, operator
+from octavo.ops.core.table import composite, operator
+from octavo.ops.onnx.math.casting import cast_to
+from octavo.ops.onnx.math.matmul import exact_product, oriented
+from octavo.ops.onnx.quantization.linear import STORAGE, dequantized, with_parameters
+from octavo.ops.onnx.tensor.movement import reshaped, sliced
 
 # Columns are unpacked about this many weights at a time.
 UNPACKED_ELEMENTS = 1 << 21

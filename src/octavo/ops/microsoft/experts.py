@@ -12,15 +12,15 @@ from octavo.dtypes.elements import Array
 from octavo.graph.assumptions import require_at_most
 from octavo.graph.dims import product
 from octavo.graph.nodes import TensorType, Value, constant
-from octavo.ops.build import evaluate
-from octavo.ops.operands import check_choice, widened
-from octavo.ops.shorthand import (
+from octavo.ops.core.build import evaluate
+from octavo.ops.core.operands import check_choice, widened
+from octavo.ops.core.shorthand import (
     WIDE_FLOATS,
     refuse,
     require_rank,
     require_shape,
 )
-from octavo.ops.table import operator
+from octavo.ops.core.table import operator
 
 # Gives an expert's weights as floats `[N, K]`.
 Weights = Callable[[int], Array]

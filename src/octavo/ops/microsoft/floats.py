@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from octavo.graph.nodes import Value
-from octavo.ops.build import call, compute, op
-from octavo.ops.casting import cast_to
-from octavo.ops.matmul import oriented
-from octavo.ops.operands import check_choice
-from octavo.ops.shorthand import WIDE_FLOATS, move_axis, widen_value
-from octavo.ops.table import composite
-from octavo.ops.windows import window_attributes
+from octavo.ops.core.build import call, compute, op
+from octavo.ops.core.operands import check_choice
+from octavo.ops.core.shorthand import WIDE_FLOATS, move_axis, widen_value
+from octavo.ops.core.table import composite
+from octavo.ops.core.windows import window_attributes
+from octavo.ops.onnx.math.casting import cast_to
+from octavo.ops.onnx.math.matmul import oriented
 
 # The attributes that each activation takes from a fused operator's parameters, in order.
 ACTIVATIONS = {

@@ -6,9 +6,18 @@ from octavo.errors import InvalidValueError
 from octavo.graph.dims import Size, maximum
 from octavo.graph.expression import apply, where
 from octavo.graph.nodes import Value
-from octavo.ops.build import as_value, call, compute, op
-from octavo.ops.casting import cast_to
-from octavo.ops.heads import (
+from octavo.ops.core.build import as_value, call, compute, op
+from octavo.ops.core.operands import check_choice
+from octavo.ops.core.shorthand import (
+    WIDE_FLOATS,
+    count_to,
+    refuse,
+    require_rank,
+    scalar,
+    widen_value,
+)
+from octavo.ops.core.table import composite
+from octavo.ops.internal.attention import (
     add_biases,
     attend,
     attend_in_stages,
@@ -18,19 +27,10 @@ from octavo.ops.heads import (
     split_heads,
     window_bias,
 )
-from octavo.ops.movement import reshaped, sliced
-from octavo.ops.normalization import normalize
-from octavo.ops.operands import check_choice
-from octavo.ops.rotary import rotate
-from octavo.ops.shorthand import (
-    WIDE_FLOATS,
-    count_to,
-    refuse,
-    require_rank,
-    scalar,
-    widen_value,
-)
-from octavo.ops.table import composite
+from octavo.ops.onnx.math.casting import cast_to
+from octavo.ops.onnx.nn.normalization import normalize
+from octavo.ops.onnx.nn.rotary import rotate
+from octavo.ops.onnx.tensor.movement import reshaped, sliced
 
 
 def _rotary_positions(position_ids: Value | None, positions: Value, total: Size) -> Value:

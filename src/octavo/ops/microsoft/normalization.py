@@ -9,11 +9,9 @@ import numpy as np
 from octavo.errors import InvalidValueError
 from octavo.graph.expression import apply
 from octavo.graph.nodes import Value
-from octavo.ops.build import as_value, compute, op
-from octavo.ops.casting import cast_to
-from octavo.ops.normalization import normalize, statistics
-from octavo.ops.operands import check_choice
-from octavo.ops.shorthand import (
+from octavo.ops.core.build import as_value, compute, op
+from octavo.ops.core.operands import check_choice
+from octavo.ops.core.shorthand import (
     WIDE_FLOATS,
     count_to,
     expand,
@@ -22,7 +20,9 @@ from octavo.ops.shorthand import (
     require_stretches,
     widen,
 )
-from octavo.ops.table import composite
+from octavo.ops.core.table import composite
+from octavo.ops.onnx.math.casting import cast_to
+from octavo.ops.onnx.nn.normalization import normalize, statistics
 
 INDICES = frozenset({"int32", "int64"})
 

@@ -8,14 +8,9 @@ import numpy as np
 from octavo.dtypes.elements import to_onnx
 from octavo.errors import InvalidValueError
 from octavo.graph.nodes import Value
-from octavo.ops.axes import normalize_axis
-from octavo.ops.build import compute, op
-from octavo.ops.casting import cast_to
-from octavo.ops.matmul import oriented
-from octavo.ops.movement import reshaped
-from octavo.ops.qlinear import requantize
-from octavo.ops.quantization import STORAGE, broadcastable, scaled_sum
-from octavo.ops.shorthand import (
+from octavo.ops.core.axes import normalize_axis
+from octavo.ops.core.build import compute, op
+from octavo.ops.core.shorthand import (
     BYTES,
     WIDE_FLOATS,
     flatten_from,
@@ -27,8 +22,13 @@ from octavo.ops.shorthand import (
     widen,
     widen_value,
 )
-from octavo.ops.table import composite
-from octavo.ops.windows import window_attributes
+from octavo.ops.core.table import composite
+from octavo.ops.core.windows import window_attributes
+from octavo.ops.onnx.math.casting import cast_to
+from octavo.ops.onnx.math.matmul import oriented
+from octavo.ops.onnx.quantization.linear import STORAGE, broadcastable, scaled_sum
+from octavo.ops.onnx.quantization.qlinear import requantize
+from octavo.ops.onnx.tensor.movement import reshaped
 
 
 @composite("com.microsoft.QuantizeLinear", WIDE_FLOATS)

@@ -9,14 +9,14 @@ from octavo.graph.expression import Expr, apply, clip, literal, operand, quantiz
 from octavo.graph.nodes import Value
 from octavo.jit.math import TANH_LIMIT, TANH_RATIO
 from octavo.jit.values import F32, I32
-from octavo.ops.build import op
-from octavo.ops.casting import cast_to
-from octavo.ops.matmul import require_bytes
-from octavo.ops.movement import reshaped
-from octavo.ops.quantization import dynamic_scale, dynamic_zero_point, scaled_sum
-from octavo.ops.recurrent import ACTIVATIONS, LSTM, Arithmetic, build_layer
-from octavo.ops.shorthand import expand, require_rank, require_shape, transpose
-from octavo.ops.table import composite
+from octavo.ops.core.build import op
+from octavo.ops.core.shorthand import expand, require_rank, require_shape, transpose
+from octavo.ops.core.table import composite
+from octavo.ops.onnx.math.casting import cast_to
+from octavo.ops.onnx.math.matmul import require_bytes
+from octavo.ops.onnx.nn.recurrent import ACTIVATIONS, LSTM, Arithmetic, build_layer
+from octavo.ops.onnx.quantization.linear import dynamic_scale, dynamic_zero_point, scaled_sum
+from octavo.ops.onnx.tensor.movement import reshaped
 
 
 def _plain_tanh(x: Expr) -> Expr:

@@ -8,10 +8,9 @@ import numpy as np
 from octavo.graph.assumptions import require_equal
 from octavo.graph.dims import product
 from octavo.graph.nodes import Value
-from octavo.ops.build import compute, op
-from octavo.ops.movement import reshaped
-from octavo.ops.operands import check_choice
-from octavo.ops.shorthand import (
+from octavo.ops.core.build import compute, op
+from octavo.ops.core.operands import check_choice
+from octavo.ops.core.shorthand import (
     WIDE_FLOATS,
     count_to,
     move_axis,
@@ -19,8 +18,9 @@ from octavo.ops.shorthand import (
     require_rank,
     scalar,
 )
-from octavo.ops.table import composite
-from octavo.ops.windows import per_axis
+from octavo.ops.core.table import composite
+from octavo.ops.core.windows import per_axis
+from octavo.ops.onnx.tensor.movement import reshaped
 
 
 @composite("com.microsoft.RotaryEmbedding", WIDE_FLOATS)

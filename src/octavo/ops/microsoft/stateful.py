@@ -3,20 +3,20 @@
 from operator import index
 
 from octavo.graph.nodes import Value
-from octavo.ops.build import op
-from octavo.ops.casting import cast_to
-from octavo.ops.matmul import oriented
-from octavo.ops.movement import reshaped
-from octavo.ops.normalization import normalize
-from octavo.ops.operands import check_choice
-from octavo.ops.shorthand import (
+from octavo.ops.core.build import op
+from octavo.ops.core.operands import check_choice
+from octavo.ops.core.shorthand import (
     WIDE_FLOATS,
     refuse,
     require_rank,
     require_shape,
     widen_value,
 )
-from octavo.ops.table import composite
+from octavo.ops.core.table import composite
+from octavo.ops.onnx.math.casting import cast_to
+from octavo.ops.onnx.math.matmul import oriented
+from octavo.ops.onnx.nn.normalization import normalize
+from octavo.ops.onnx.tensor.movement import reshaped
 
 
 @composite("com.microsoft.LinearAttention", WIDE_FLOATS)

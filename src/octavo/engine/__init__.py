@@ -1,0 +1,1 @@
+"""Compiled programs: their plans, the plan cache, and their constants."""

@@ -1,0 +1,1 @@
+"""What a program's steps are, what they cost, and whether they are right."""

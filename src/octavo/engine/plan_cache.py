@@ -1,0 +1,89 @@
+"""Plans in the user's cache, so that a model that was seen before opens without its passes."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+
+from octavo.compiler.inference import Stage
+from octavo.dtypes.elements import name_of
+from octavo.engine.plan_json import PlanDecoder, PlanEncoder
+from octavo.errors import (
+    InvalidIndexError,
+    InvalidTypeError,
+    InvalidValueError,
+    OctavoError,
+    UnsupportedError,
+)
+from octavo.formats.container import compact_json
+from octavo.formats.octavo_file import Identity
+from octavo.graph.dims import Undecided
+from octavo.graph.nodes import Graph, TensorType
+from octavo.jit import cache
+from octavo.jit.targets.target import Target
+from octavo.runtime.plan import Plan
+
+Types = Sequence[TensorType | None]
+
+# The errors that depend only on the model and the types of its inputs.
+_REFUSALS = {
+    kind.__name__: kind
+    for kind in (
+        InvalidIndexError,
+        InvalidTypeError,
+        InvalidValueError,
+        UnsupportedError,
+        Undecided,
+    )
+}
+
+
+class PlanCache:
+    """The plans of one model's graphs: its own, its bodies and its later stages.
+
+    `is_unsound` tells an error in the model's file from one that some input types brought about.
+    """
+
+    def __init__(self, identity: Identity) -> None:
+        self._identity = identity
+        self.is_unsound = False
+        self._numbers = {value: number for number, value in enumerate(identity.values)}
+
+    def plan(self, graph: Graph, input_types: Types, target: Target) -> tuple[Stage, Plan]:
+        """Return what `compile_stage` gives, or raise what it raises, calling it only once."""
+        ends = [list(map(self._numbers.get, side)) for side in (graph.inputs, graph.outputs)]
+        if any(None in numbers for numbers in ends):  # Some constants have been made inputs.
+            return self._compile(graph, input_types, target)
+        types = [known and (name_of(known.dtype), known.shape) for known in input_types]
+        key = cache.key_of(repr((self._identity.digest, ends, types)), target, cache.COMPILER)
+        if entry := cache.read(key):
+            record = json.loads(entry)
+            if "refusal" in record:
+                kind, message = record["refusal"]
+                raise _REFUSALS[kind](message)
+            if all(cache.restore(code, target) for code in record["kernels"]):
+                return PlanDecoder(self._identity.values, record).restore()
+        try:
+            stage, plan = self._compile(graph, input_types, target)
+        except (OctavoError, Undecided) as error:
+            if (kind := type(error).__name__) in _REFUSALS and not self.is_unsound:
+                cache.write(key, compact_json({"refusal": (kind, str(error))}).encode())
+            raise
+        with suppress(UnsupportedError):  # It holds something that has no place in the cache.
+            record = PlanEncoder(self._identity.values).describe(stage, plan)
+            cache.write(key, compact_json(record).encode())
+        return stage, plan
+
+    def _compile(self, graph: Graph, input_types: Types, target: Target) -> tuple[Stage, Plan]:
+        self.is_unsound = True
+        self._identity.confirm()
+        self.is_unsound = False
+        return compile_plan(graph, input_types, target)
+
+
+def compile_plan(graph: Graph, input_types: Types, target: Target) -> tuple[Stage, Plan]:
+    """Import the compiler, which a cached plan does not need, and call it."""
+    from octavo.compiler.pipeline import compile_stage
+
+    return compile_stage(graph, input_types, target)

@@ -1,0 +1,1 @@
+"""The operator table, and what declarations share: building nodes, checks and size arithmetic."""

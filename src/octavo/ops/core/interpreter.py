@@ -1,0 +1,100 @@
+"""Run a graph node by node on the operators' definitions: the unfused path, and the oracle."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from octavo.errors import (
+    InvalidIndexError,
+    InvalidTypeError,
+    InvalidValueError,
+    OctavoError,
+    TooLargeError,
+)
+from octavo.graph.nodes import Graph, Node, Value, nodes_behind
+from octavo.ops.core.build import check_fits, evaluate
+from octavo.ops.core.table import lookup
+
+Body = Callable[[Sequence[Any]], list[Any]]
+
+
+@contextmanager
+def blaming(culprit: object) -> Iterator[None]:
+    """Name the node in any error, and report what NumPy refuses as bad input."""
+    try:
+        yield
+    except OctavoError as error:
+        raise type(error)(f"{culprit}: {error}") from error.__cause__
+    except MemoryError as error:
+        raise TooLargeError(f"{culprit}: {error}") from error
+    except IndexError as error:
+        raise InvalidIndexError(f"{culprit}: {error}") from error
+    except (ValueError, TypeError, ArithmeticError) as error:
+        raise InvalidValueError(f"{culprit}: {error}") from error
+
+
+def with_bodies(attributes: Mapping[str, Any], prepare: Callable[[Graph], Body]) -> dict[str, Any]:
+    """Return the attributes with each graph turned into a function from inputs to outputs."""
+    return {k: prepare(v) if isinstance(v, Graph) else v for k, v in attributes.items()}
+
+
+def run_node(node: Node, inputs: Sequence[Any]) -> list[Any]:
+    attributes = with_bodies(node.attributes, lambda body: partial(interpret, body))
+    return run_prepared(node, attributes, inputs)
+
+
+def run_prepared(node: Node, attributes: Mapping[str, Any], inputs: Sequence[Any]) -> list[Any]:
+    """Run a node whose bodies have been made functions. Until now nothing has said which of its
+    inputs are tensors, sequences, maps or empty optionals."""
+    with blaming(node):
+        kinds = lookup(node.op).input_kinds
+        for position, data in enumerate(inputs):
+            if not isinstance(data, kinds[min(position, len(kinds) - 1)]):
+                found = "empty" if data is None else f"a {type(data).__name__}"
+                raise InvalidTypeError(f"input {position} cannot be {found}")
+        results = evaluate(node.op, inputs, attributes, len(node.outputs))
+        for array in results:
+            if isinstance(array, np.ndarray) and array.base is not None:
+                check_fits(array.dtype, array.shape)
+        return results
+
+
+def fetch(known: Mapping[Value, Any], value: Value) -> Any:
+    return value.constant if value not in known else known[value]  # noqa: SIM401
+
+
+def compute_values(
+    wanted: Sequence[Value],
+    known: Mapping[Value, Any],
+    run: Callable[[Node, Sequence[Any]], list[Any]] = run_node,
+) -> list[Any]:
+    """Compute `wanted` from `known`, dropping each intermediate after its last use."""
+    nodes = nodes_behind(wanted, known)
+    last_user = {value: node for node in nodes for value in node.operands}
+    kept = {*wanted, *known}
+    results = dict(known)
+
+    for node in nodes:
+        outputs = run(node, [value and fetch(results, value) for value in node.inputs])
+        for value, output in zip(node.outputs, outputs, strict=True):
+            results.setdefault(value, output)
+        for value in node.operands:
+            if last_user[value] is node and value not in kept:
+                results.pop(value, None)
+    return [fetch(results, value) for value in wanted]
+
+
+def interpret(graph: Graph, inputs: Sequence[Any]) -> list[Any]:
+    return compute_values(graph.outputs, dict(zip(graph.inputs, inputs, strict=True)))
+
+
+def fresh(data: Any) -> Any:
+    """Copy a value, since a definition may return its input, a constant or a view of either."""
+    if isinstance(data, list):
+        return [fresh(item) for item in data]
+    if isinstance(data, dict):
+        return {key: fresh(item) for key, item in data.items()}
+    return np.array(data, order="C") if isinstance(data, np.ndarray) else data

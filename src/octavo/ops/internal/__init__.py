@@ -1,0 +1,1 @@
+"""Operators of the `octavo` domain that several spellings come down to, and that have kernels."""

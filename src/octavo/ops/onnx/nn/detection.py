@@ -1,0 +1,172 @@
+"""Operators on boxes: pooling over regions, and suppression of overlaps."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from octavo.dtypes.elements import Array
+from octavo.errors import InvalidIndexError, InvalidValueError
+from octavo.graph.assumptions import require_at_most
+from octavo.graph.nodes import TensorType, Value, constant
+from octavo.ops.core.operands import check_choice, widened
+from octavo.ops.core.shorthand import WIDE_FLOATS, constants, require_rank, require_shape
+from octavo.ops.core.table import operator
+from octavo.ops.core.windows import per_axis
+
+
+def _images(x: Array, batch_indices: Array) -> Iterator[Array]:
+    if not ((batch_indices >= 0) & (batch_indices < len(x))).all():
+        raise InvalidIndexError(f"a region's batch index must be from 0 to {len(x) - 1}")
+    return (x[number] for number in batch_indices.astype(np.intp))
+
+
+def _roi_align_rule(
+    x: Value, rois: Value, batch_indices: Value, *, output_height: int, output_width: int, **_: Any
+) -> TensorType:
+    (count,) = require_rank(batch_indices, 1, "batch_indices")
+    require_shape(rois, (count, 4), "rois")
+    bins = per_axis((output_height, output_width), 2, 1, "the output's height and width")
+    return TensorType(x.dtype, (count, require_rank(x, 4, "X")[1], *bins))
+
+
+def _bin_taps(start: Any, length: Any, bins: int, samples: int, size: int) -> tuple[Array, Array]:
+    """Return pixels and weights `[bins, 2 * samples]`: each sample reads two neighbours."""
+    step = length / bins
+    samples = samples or max(math.ceil(step), 0)
+    within = (np.arange(samples, dtype=step.dtype) + 0.5) * step / max(samples, 1)
+    points = (start + np.arange(bins, dtype=step.dtype) * step)[:, None] + within
+    inside = (points >= -1) & (points <= size)
+    fraction, low = np.modf(np.nan_to_num(points).clip(0, size - 1))
+    pixels = np.hstack([low, np.minimum(low + 1, size - 1)]).astype(np.intp)
+    return pixels, np.hstack([(1 - fraction) * inside, fraction * inside])
+
+
+def _averaging_matrix(pixels: Array, weights: Array) -> tuple[slice, Array]:
+    """Return the span of pixels that the bins read, and each bin's weights over it."""
+    first, stop = pixels.min(), pixels.max() + 1
+    matrix = np.zeros((len(pixels), stop - first), weights.dtype)
+    np.add.at(matrix, (np.arange(len(pixels))[:, None], pixels - first), weights)
+    return slice(first, stop), matrix / (pixels.shape[1] // 2)
+
+
+@operator("RoiAlign", WIDE_FLOATS, rule=_roi_align_rule)
+def roi_align(
+    x: Array,
+    rois: Array,
+    batch_indices: Array,
+    *,
+    coordinate_transformation_mode: str = "half_pixel",
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+) -> Array:
+    """As in ONNX's reference, `max` is over the weighted neighbours of the samples."""
+    transformation, bins = coordinate_transformation_mode, (output_height, output_width)
+    check_choice("mode", mode, ("avg", "max"))
+    check_choice("the coordinates' mode", transformation, ("half_pixel", "output_half_pixel"))
+    require_at_most(0, sampling_ratio, "sampling_ratio must not be negative")
+    inputs = constants(x, rois, batch_indices)
+    shape = _roi_align_rule(*inputs, output_height=bins[0], output_width=bins[1]).shape
+    corners = widened(rois) * spatial_scale - (0.5 if transformation == "half_pixel" else 0)
+    starts, lengths = corners[:, 1::-1], corners[:, :1:-1] - corners[:, 1::-1]
+    if transformation != "half_pixel":
+        lengths = np.maximum(lengths, 1)
+    y = np.zeros(shape, x.dtype)
+    for i, image in enumerate(_images(widened(x), batch_indices)):
+        rows, columns = map(
+            _bin_taps, starts[i], lengths[i], bins, [sampling_ratio] * 2, x.shape[2:]
+        )
+        if not rows[0].size or not columns[0].size:
+            continue
+        if mode == "avg":
+            (height, down), (width, across) = _averaging_matrix(*rows), _averaging_matrix(*columns)
+            y[i] = down @ image[:, height, width] @ across.T
+        else:
+            read = image[:, rows[0][..., None, None], columns[0]]
+            y[i] = (read * np.multiply.outer(rows[1], columns[1])).max(axis=(2, 4))
+    return y
+
+
+def _max_roi_pool_rule(
+    x: Value, rois: Value, *, pooled_shape: Sequence[int], **_: Any
+) -> TensorType:
+    count = require_rank(rois, 2, "rois")[0]
+    require_shape(rois, (count, 5), "rois")
+    bins = per_axis(pooled_shape, 2, 1, "pooled_shape")
+    return TensorType(x.dtype, (count, require_rank(x, 4, "X")[1], *bins))
+
+
+def _whole_bins(first: int, last: int, bins: int) -> list[slice]:
+    edges = np.arange(bins + 1, dtype=np.float32) * (np.float32(max(last - first + 1, 1)) / bins)
+    return [
+        slice(max(first + math.floor(low), 0), max(first + math.ceil(high), 0))
+        for low, high in itertools.pairwise(edges)
+    ]
+
+
+@operator("MaxRoiPool", WIDE_FLOATS, rule=_max_roi_pool_rule)
+def max_roi_pool(
+    x: Array, rois: Array, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
+) -> Array:
+    y = np.zeros(_max_roi_pool_rule(*constants(x, rois), pooled_shape=pooled_shape).shape, x.dtype)
+    scaled = widened(rois[:, 1:]) * spatial_scale
+    corners = np.trunc(scaled + np.copysign(0.5, scaled)).astype(np.int64).tolist()
+    for result, image, box in zip(y, _images(widened(x), rois[:, 0]), corners, strict=True):
+        rows, columns = map(_whole_bins, box[1::-1], box[:1:-1], pooled_shape)
+        for (i, row), (j, column) in itertools.product(enumerate(rows), enumerate(columns)):
+            if (part := image[:, row, column]).size:
+                result[:, i, j] = part.max(axis=(1, 2))
+    return y
+
+
+def _survivors(corners: Array, order: Array, most: int, threshold: Any) -> Iterator[int]:
+    """Yield the best box and drop those that overlap it too much, again and again."""
+    boxes = corners[:, order]
+    boxes = np.vstack([boxes, (boxes[2] - boxes[0]) * (boxes[3] - boxes[1])])
+    for _ in range(most):
+        if not order.size:
+            return
+        yield order[0]
+        best, boxes, order = boxes[:, :1], boxes[:, 1:], order[1:]
+        sides = np.minimum(boxes[2:4], best[2:4]) - np.maximum(boxes[:2], best[:2])
+        shared = np.maximum(sides, 0).prod(axis=0)
+        kept = ~(shared / (boxes[4] + best[4] - shared) > threshold)
+        boxes, order = boxes[:, kept], order[kept]
+
+
+@operator("NonMaxSuppression", WIDE_FLOATS)
+def non_max_suppression(
+    boxes: Array,
+    scores: Array,
+    max_output_boxes_per_class: Array | None = None,
+    iou_threshold: Array | None = None,
+    score_threshold: Array | None = None,
+    *,
+    center_point_box: int = 0,
+) -> Array:
+    check_choice("center_point_box", center_point_box, (0, 1))
+    batch, _, count = require_rank(constant(scores), 3, "scores")
+    require_shape(constant(boxes), (batch, count, 4), "boxes")
+    most = 0 if max_output_boxes_per_class is None else max_output_boxes_per_class.item()
+    threshold = 0 if iou_threshold is None else iou_threshold.item()
+    if not 0 <= threshold <= 1:
+        raise InvalidValueError(f"iou_threshold is {threshold}, but must be from 0 to 1")
+    a, b = np.split(widened(boxes).mT, 2, axis=1)
+    ends = (a - b / 2, a + b / 2) if center_point_box else (np.minimum(a, b), np.maximum(a, b))
+    corners = np.concatenate(ends, axis=1)
+    selected = []
+    for image, kind in np.ndindex(scores.shape[:2]):
+        row = widened(scores[image, kind])
+        order = np.arange(len(row))
+        if score_threshold is not None:
+            order = order[row > score_threshold.item()]
+        order = order[np.argsort(-row[order], kind="stable")]
+        selected += [
+            (image, kind, box) for box in _survivors(corners[image], order, most, threshold)
+        ]
+    return np.array(selected, np.int64).reshape(-1, 3)

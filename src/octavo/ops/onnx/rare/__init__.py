@@ -1,0 +1,1 @@
+"""Operators that ONNX's conformance suite needs and models hardly use."""

@@ -1,0 +1,1 @@
+"""Operators that create, index and rearrange tensors."""

@@ -1,0 +1,1 @@
+"""Nodes of older opsets, in today's form."""
