@@ -6,7 +6,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 import octavo as oc
-from octavo.tensors.arithmetic import UFUNCS
+from octavo.tensors.ops.arithmetic import UFUNCS
 
 SHAPE = (4, 6)
 INDICES = np.array([[5, 0, -1], [2, 3, 0], [1, 4, 2], [0, 1, 3]])

@@ -10,7 +10,7 @@ from octavo.dtypes.elements import ANY, FLOATS, INTEGERS, NUMBERS, ONNX_NAMES
 from octavo.ops.core.operands import BYTE_INTEGERS
 from octavo.ops.core.table import operators
 from octavo.ops.upgrade.rewrites import NEWEST_OPSET, is_known
-from octavo.tensors.dispatch import OPERATIONS
+from octavo.tensors.ops.dispatch import OPERATIONS
 from support.operations import CASES, SHAPE
 from support.tensors import INTEGERS as INTEGER_DTYPES
 from support.tensors import PLAIN, QUANTIZED, random_quantized

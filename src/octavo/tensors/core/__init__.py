@@ -1,0 +1,1 @@
+"""The tensor, its storage and conversions, and the compiled graphs that operations run."""

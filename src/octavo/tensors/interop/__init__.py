@@ -1,0 +1,1 @@
+"""Tensors to and from NumPy, DLPack, PyTorch, files and text."""

@@ -1,0 +1,91 @@
+"""Tensors to and from PyTorch, which is imported only here and only when asked for."""
+
+from __future__ import annotations
+
+import math
+import sys
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from octavo.dtypes import dtype as types
+from octavo.dtypes.dtype import as_dtype, torch_name
+from octavo.dtypes.elements import Array
+from octavo.dtypes.quantization import checked
+from octavo.errors import InvalidTypeError, UnsupportedError
+from octavo.tensors.core.nibbles import Nibbles
+from octavo.tensors.core.tensor import Tensor, elements_of, make, stored
+
+__all__ = ["from_torch"]
+
+
+def is_torch_tensor(data: Any) -> bool:
+    """There can be none before PyTorch has been imported."""
+    return (torch := sys.modules.get("torch")) is not None and isinstance(data, torch.Tensor)
+
+
+def from_torch(source: Any) -> Tensor:
+    """Share a plain tensor's memory, or copy a quantized one bit for bit."""
+    if not is_torch_tensor(source):
+        raise InvalidTypeError(f"from_torch takes a torch.Tensor, not {type(source).__name__}")
+    torch = import_module("torch")
+    if source.device.type != "cpu" or source.layout != torch.strided:
+        raise InvalidTypeError("only dense CPU tensors convert; call .cpu() or .to_dense() first")
+    dtype = as_dtype(source.dtype)
+    if not dtype.is_quantized:
+        if dtype.bits < 8:
+            raise UnsupportedError(f"PyTorch defines no layout for {source.dtype}; use torch.uint8")
+        source = source.detach().resolve_neg()
+        bits = source if dtype.is_native else source.view(getattr(torch, f"uint{dtype.bits}"))
+        return make(bits.numpy().view(dtype.numpy), dtype)
+
+    shape = tuple(source.shape)
+    if source.qscheme() == torch.per_tensor_affine:
+        parameters = checked(source.q_scale(), source.q_zero_point(), dtype)
+    elif source.qscheme() == torch.per_channel_affine:
+        vectors = source.q_per_channel_scales(), source.q_per_channel_zero_points()
+        parameters = checked(*vectors, dtype, shape, source.q_per_channel_axis())
+    else:
+        raise UnsupportedError(
+            f"{source.qscheme()} has zero points that are not integers; dequantize it first"
+        )
+    integers = source.int_repr().numpy()
+    if dtype.bits < 8:
+        packed = integers.reshape(-1)[: (math.prod(shape) + 1) // 2]
+        return make(Nibbles.over(packed, dtype.working, shape), dtype, parameters)
+    return stored(integers, dtype, parameters)
+
+
+def exported(x: Tensor) -> Any:
+    torch, dtype, parameters = import_module("torch"), x._dtype, x._quantization
+    if dtype.code is None or dtype in (types.int4, types.uint4):
+        cure = "dequantize it" if parameters else "convert it with .astype(octavo.int8)"
+        raise UnsupportedError(f"PyTorch has no tensors of {dtype.name}; {cure} first")
+    theirs = getattr(torch, torch_name(dtype))
+    if parameters is None:
+        bits = x._data if dtype.is_native else x._data.view(f"u{dtype.itemsize}")
+        return torch.from_numpy(_shareable(bits)).view(theirs)
+    if parameters.block_size or (dtype.bits < 8 and parameters.axis is not None):
+        raise UnsupportedError(
+            f"PyTorch has no {parameters.scheme} tensors of {dtype.name}; dequantize it first"
+        )
+    integers = torch.from_numpy(_shareable(elements_of(x)))
+    if parameters.axis is not None:
+        scales = torch.from_numpy(parameters.given.astype(np.float64))
+        zero_points = torch.from_numpy(parameters.zero_points.astype(np.int64))
+        arguments = (integers.contiguous(), scales, zero_points, parameters.axis)
+        return torch._make_per_channel_quantized_tensor(*arguments)
+    scale, zero_point = parameters.given.item(), parameters.zero_points.item()
+    if dtype.bits >= 8:
+        return torch._make_per_tensor_quantized_tensor(integers.contiguous(), scale, zero_point)
+    made = torch._empty_affine_quantized(x.shape, scale=scale, zero_point=zero_point, dtype=theirs)
+    packed = torch.from_numpy(x._data.copy().packed)
+    torch.empty(0, dtype=torch.uint8).set_(made.untyped_storage())[: len(packed)] = packed
+    return made
+
+
+def _shareable(array: Array) -> Array:
+    """PyTorch has neither read-only tensors nor negative strides."""
+    fine = array.flags.writeable and array.flags.aligned and min(array.strides, default=0) >= 0
+    return array if fine else array.copy()

@@ -1,0 +1,1 @@
+"""The operations. Each is one declaration, and `dispatch` chooses its backend."""

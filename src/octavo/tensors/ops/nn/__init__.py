@@ -1,0 +1,1 @@
+"""The layers of neural networks, other than matrix products and convolutions."""

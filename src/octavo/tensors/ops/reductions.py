@@ -1,0 +1,100 @@
+"""Reductions, running totals and counts. As in NumPy, sums and products of integers widen."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from octavo.dtypes.elements import Array
+from octavo.tensors.core.tensor import Tensor, values_of, wrap
+from octavo.tensors.ops.array_functions import by_order, computed, keeping_order
+from octavo.tensors.ops.dispatch import uniform
+
+__all__ = [
+    *("sum", "prod", "mean", "var", "std", "min", "max", "argmin", "argmax", "any", "all"),
+    *("count_nonzero", "cumsum", "cumprod", "nonzero", "bincount"),
+]
+
+Axes = int | tuple[int, ...] | None
+
+
+@computed()
+def sum(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    return x.sum(axis, keepdims=keepdims)
+
+
+@computed()
+def prod(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    return x.prod(axis, keepdims=keepdims)
+
+
+@computed()
+def mean(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    return x.mean(axis, keepdims=keepdims)
+
+
+@computed()
+def var(x: Any, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Array:
+    return x.var(axis, ddof=ddof, keepdims=keepdims)
+
+
+@computed()
+def std(x: Any, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Array:
+    return x.std(axis, ddof=ddof, keepdims=keepdims)
+
+
+@computed(quantized=keeping_order)
+def min(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    return x.min(axis, keepdims=keepdims)
+
+
+@computed(quantized=keeping_order)
+def max(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    return x.max(axis, keepdims=keepdims)
+
+
+@computed(quantized=by_order, promotes=False)
+def argmin(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Array:
+    return x.argmin(axis, keepdims=keepdims)
+
+
+@computed(quantized=by_order, promotes=False)
+def argmax(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Array:
+    return x.argmax(axis, keepdims=keepdims)
+
+
+@computed(promotes=False)
+def any(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    return x.any(axis, keepdims=keepdims)
+
+
+@computed(promotes=False)
+def all(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    return x.all(axis, keepdims=keepdims)
+
+
+@computed(promotes=False)
+def count_nonzero(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    return np.count_nonzero(x, axis, keepdims=keepdims)
+
+
+@computed()
+def cumsum(x: Any, axis: int | None = None) -> Array:
+    return x.cumsum(axis)
+
+
+@computed()
+def cumprod(x: Any, axis: int | None = None) -> Array:
+    return x.cumprod(axis)
+
+
+@uniform()
+def nonzero(x: Tensor) -> tuple[Tensor, ...]:
+    """Return the coordinates of the elements that are not zero, as one vector for each axis."""
+    return tuple(map(wrap, values_of(x).nonzero()))
+
+
+@computed(promotes=False)
+def bincount(x: Any, *, minlength: int = 0) -> Array:
+    return np.bincount(x.view(np.int64) if x.dtype == np.uint64 else x, minlength=minlength)

@@ -1,0 +1,1 @@
+"""Making quantized tensors, choosing their parameters, and prepacking them as weights."""
