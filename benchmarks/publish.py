@@ -15,7 +15,7 @@ from typing import Any
 from benchmarks.arguments import parser_for
 from benchmarks.chart import chart
 from benchmarks.floor import Machine
-from benchmarks.race import ERROR_MARGIN, mean_ratio
+from benchmarks.race import ERROR_FLOOR, ERROR_MARGIN, OTHER_OUTPUTS_MARGIN, mean_ratio
 from benchmarks.runner import TURN_SECONDS
 from octavo.jit import targets
 
@@ -31,15 +31,6 @@ TITLES = {
 }
 
 
-def timed(row: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Give a row its ratio, and a mark, if all that failed it is a less accurate reference."""
-    ms, error = row["ms"], row["error"]
-    if "away from" not in row["problem"] or error["octavo"] >= error["onnxruntime"]:
-        return row
-    fastest = min(ms[name] for name in row["accurate"] if name != "octavo")
-    return {**row, "ratio": fastest / ms["octavo"], "apart": True}
-
-
 def table(results: Results, floors: Mapping[str, float]) -> str:
     engines = [e for e in TITLES if any(e in row["ms"] for row in results.values())]
     headings = [*(f"{TITLES[e]}, ms" for e in engines), "Ratio", "Floor, ms", "Share of floor"]
@@ -53,7 +44,6 @@ def table(results: Results, floors: Mapping[str, float]) -> str:
         verdict = (
             f"{ratio:.2f}" if ratio >= 1 else f"**{ratio:.2f}, {'a loss' if ratio else 'failed'}**"
         )
-        verdict += " \\*" * bool(row.get("apart"))
         share = f"{floors[name] / ms['octavo']:.0%}" if ratio else ""
         lines.append([name, *times, verdict, f"{floors[name]:.2f}", share])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
@@ -90,20 +80,16 @@ def section(results: Results, floors: Mapping[str, float], machine: Machine) -> 
         f"{TURN_SECONDS} s with the others stopped, and a time is the median over the turns of "
         "each turn's median call. The ratio is the fastest accurate peer's time over octavo's. "
         f"An engine whose error against the float model is over {ERROR_MARGIN} times ONNX "
-        "Runtime's is not accurate, and is marked `!`.",
+        "Runtime's is not accurate, and is marked `!`. Octavo fails a workload if it is not "
+        f"accurate, if any other output has over {OTHER_OUTPUTS_MARGIN:g} times ONNX Runtime's "
+        f"error, or if its bits change between calls. Each limit is raised by {ERROR_FLOOR}, for "
+        "the order of float sums.",
         "The floor is the time of the multiply-adds alone, at the peaks measured on this machine: "
         f"{machine.integer_peak / 1e9:.0f} GMAC/s for 8-bit integers and "
         f"{machine.float_peak / 1e9:.0f} for float32. Attention counts in full, even if it is "
         "causal. For decoding, the floor is the time to read the weights once. The share is the "
         "floor over octavo's time.",
     ]
-    if apart := [f"{name} ({row['problem']})" for name, row in results.items() if "apart" in row]:
-        paragraphs.insert(
-            1,
-            "\\* The race fails these and scores them 0, because octavo's output is too far from "
-            f"ONNX Runtime's: {', '.join(apart)}. Octavo's is the nearer of the two to the float "
-            "model, so this page gives the ratio of their times.",
-        )
     opening, *method = (textwrap.fill(paragraph, 100) for paragraph in paragraphs)
     return "\n\n".join([opening, table(results, floors), *method])
 
@@ -117,7 +103,7 @@ def main() -> None:
     parser.add_argument("results", type=Path, help="the file that benchmarks.race --json wrote")
     parser.add_argument("--docs", type=Path, default=DOCS)
     args = parser.parse_args()
-    results = {name: timed(row) for name, row in json.loads(args.results.read_text()).items()}
+    results = json.loads(args.results.read_text())
     machine = Machine.measure(next(iter(results.values())).get("threads", args.threads))
     floors = {
         name: machine.floor(args.models / Path(name).parent, Path(name).name) for name in results

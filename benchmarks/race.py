@@ -3,9 +3,11 @@
 Each engine lives in a process of its own. They take turns, the others stopped. "ratio" is the
 fastest accurate peer's time over octavo's, and 0 if octavo is not accurate.
 
-"error" is the relative RMS distance of the first output from the float model's. An engine is
-accurate if that is at most 1.5 times ONNX Runtime's, and is marked ! otherwise. Octavo must also
-stay near ONNX Runtime on every output, and give the same bits after the turns as before them.
+"error" is the relative RMS distance of the first output from the float model's, which is
+float.onnx or, in a folder without one, the model itself. An engine is accurate if that is at most
+1.5 times ONNX Runtime's, and is marked ! otherwise. Octavo's other outputs may be twice as far as
+ONNX Runtime's, and it must give the same bits after the turns as before them. Engines are not
+compared with each other, since their rounding noise is independent and some saturate on AVX2.
 This is a coarse check that catches gross faults; `octavo inspect --check` is the exact one.
 """
 
@@ -25,21 +27,30 @@ from benchmarks.engines import ENGINES, onnxruntime
 from benchmarks.runner import Runner, take_turns
 
 ERROR_MARGIN = 1.5  # Rounding noise alone moves a deep model's error by up to 1.4 times.
-DRIFT_SHARE, DRIFT_FLOOR = 0.75, 0.06  # Distance from ONNX Runtime: of its error; always allowed.
+OTHER_OUTPUTS_MARGIN = 2.0
+ERROR_FLOOR = 1e-3  # Always allowed: another order of float sums can cause this much.
 
 
 def distance(got: Any, want: Any) -> float:
     if got.shape != want.shape:
         return math.inf
-    value = float(np.linalg.norm((got - want).astype(np.float64)) / np.linalg.norm(want))
+    got, want = got.astype(np.float64), want.astype(np.float64)
+    value = float(np.linalg.norm(got - want) / (np.linalg.norm(want) or 1.0))
     return math.inf if math.isnan(value) else value
 
 
-def fault(ours: Runner, peer: Runner, peer_error: float) -> str:
-    """Say how octavo's outputs are wrong, if they are."""
-    drift = max(map(distance, ours.outputs, peer.outputs))
-    if len(ours.outputs) != len(peer.outputs) or drift > max(DRIFT_SHARE * peer_error, DRIFT_FLOOR):
-        return f"an output is {drift:.3f} away from ONNX Runtime's"
+def inaccuracy(ours: Sequence[Any], peers: Sequence[Any], reference: Sequence[Any]) -> str:
+    """Name the first of octavo's outputs that is much less accurate than the peer's."""
+    if len(ours) != len(peers):
+        return f"{len(ours)} outputs, not {len(peers)}"
+    for i, (got, theirs, want) in enumerate(zip(ours, peers, reference, strict=False)):
+        error, peer_error = distance(got, want), distance(theirs, want)
+        if error > OTHER_OUTPUTS_MARGIN * peer_error + ERROR_FLOOR:
+            return f"output {i} has an error of {error:.3f}, and ONNX Runtime's {peer_error:.3f}"
+    return ""
+
+
+def instability(ours: Runner) -> str:
     again = ours.ask("outputs")
     if ours.failure or not all(map(np.array_equal, again, ours.outputs)):
         return ours.failure or "the same inputs gave different outputs"
@@ -49,8 +60,9 @@ def fault(ours: Runner, peer: Runner, peer_error: float) -> str:
 def race(
     folder: Path, label: str, engines: Sequence[str], threads: int, turns: int
 ) -> dict[str, Any]:
+    reference = folder / ("float.onnx" if (folder / "float.onnx").exists() else "model.onnx")
     with (
-        Runner(onnxruntime, folder / "float.onnx", label, threads) as original,
+        Runner(onnxruntime, reference, label, threads) as original,
         ExitStack() as stack,
     ):
         runners = {
@@ -61,9 +73,14 @@ def race(
         if failure := original.failure or runners["onnxruntime"].failure:
             sys.exit(f"ONNX Runtime, the reference, failed on {folder.name}/{label}: {failure}")
         error = {name: distance(runners[name].outputs[0], original.outputs[0]) for name in ms}
-        ours = runners["octavo"]
-        problem = ours.failure or fault(ours, runners["onnxruntime"], error["onnxruntime"])
-    accurate = [name for name in ms if error[name] <= ERROR_MARGIN * error["onnxruntime"]]
+        ours, peer = runners["octavo"], runners["onnxruntime"]
+        problem = (
+            ours.failure
+            or inaccuracy(ours.outputs, peer.outputs, original.outputs)
+            or instability(ours)
+        )
+    allowed = ERROR_MARGIN * error["onnxruntime"] + ERROR_FLOOR
+    accurate = [name for name in ms if error[name] <= allowed]
     best_peer = min(ms[name] for name in accurate if name != "octavo")
     ratio = best_peer / ms["octavo"] if "octavo" in accurate and not problem else 0.0
     verdict = {"accurate": accurate, "problem": problem, "ratio": ratio}

@@ -81,3 +81,20 @@ def test_a_race_measures_the_error_against_the_float_model(tmp_path):
     assert row["error"] == pytest.approx({"onnxruntime": 0.1, "octavo": 0.1}, 1e-3)
     assert (row["accurate"], row["problem"]) == (["onnxruntime", "octavo"], "")
     assert row["ratio"] == row["ms"]["onnxruntime"] / row["ms"]["octavo"]
+
+
+def test_outputs_are_held_to_the_float_model_and_not_to_the_peer():
+    exact = [np.ones(4), np.zeros(4)]
+    peer, opposite = [exact[0] * 1.1, exact[1]], [exact[0] * 0.9, exact[1] + 1e-4]
+    assert race.inaccuracy(opposite, peer, exact) == ""
+    assert race.inaccuracy([exact[0] * 1.3, exact[1]], peer, exact).startswith("output 0")
+    assert race.inaccuracy([exact[0], exact[1] * np.nan], peer, exact).startswith("output 1")
+    assert race.inaccuracy(exact[:1], peer, exact) == "1 outputs, not 2"
+
+
+def test_a_folder_without_a_float_model_is_its_own_reference(tmp_path):
+    text = "g (float[1, 8] x) => (float[1, 4] y) { y = MatMul(x, w) }"
+    onnx.save(parse(text, w=floats(8, 4)), tmp_path / "model.onnx")
+    np.savez(tmp_path / "feeds_b1.npz", x=floats(1, 8))
+    row = race.race(tmp_path, "b1", ["onnxruntime", "octavo"], threads=1, turns=1)
+    assert (row["accurate"], row["problem"]) == (["onnxruntime", "octavo"], "")
