@@ -22,6 +22,7 @@ from onnx import (
 
 from octavo.dtypes.elements import Array
 from octavo.errors import InvalidModelError, UnsupportedError
+from octavo.formats.onnx_atan2 import complete_atan2
 from octavo.formats.onnx_lengths import LENGTH_INPUTS, as_size
 from octavo.formats.onnx_order import check_expansion, check_size, functions_of, in_order
 from octavo.formats.onnx_ports import describe_type, empty_stack
@@ -99,7 +100,8 @@ class GraphReader:
                 self.overridable[self.require(scope, info.name)] = info.name
         self.nodes(proto.node, scope)
         with blaming("the graph's outputs"):
-            return Graph(inputs, [self.require(scope, info.name) for info in proto.output])
+            outputs = [self.require(scope, info.name) for info in proto.output]
+        return complete_atan2(Graph(inputs, outputs))
 
     def nodes(self, nodes: Sequence[NodeProto], scope: Scope) -> None:
         check_depth(scope.depth)
