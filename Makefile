@@ -4,7 +4,7 @@ VENV ?= .venv
 MODELS ?= build/models
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-downloads lint tables models bench bench-llama clean
+.PHONY: demo test test-downloads test-emulated lint tables models bench bench-llama clean
 
 demo: $(VENV)/.octavo
 	@$(BIN)/octavo demo
@@ -15,6 +15,11 @@ test: $(VENV)/.test
 # The examples that fetch a model from the Hugging Face Hub.
 test-downloads: $(VENV)/.test $(VENV)/.examples
 	$(BIN)/pytest -m download $(ARGS)
+
+# The x86 targets above AVX2, in an emulator. .ci/emulated lists the variables.
+test-emulated: NAMES = minilm-dynamic mobilenetv2-qdq smollm-q4-gqa
+test-emulated: models $(VENV)/.test $(VENV)/.emulator
+	MODELS=$(MODELS) .ci/emulated $(BIN)/python $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
