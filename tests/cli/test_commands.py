@@ -86,12 +86,6 @@ def test_inspect_and_bench_reach_what_follows_a_shape_that_depends_on_data():
     assert steps[0]["seconds"] > 0
 
 
-def test_inspect_names_delegated_nodes():
-    text = 'g (string[n] x) => (bool[n] y) { y = RegexFullMatch<pattern = "t.*">(x) }'
-    onnx.save(parse(text), "regex.onnx")
-    assert "Delegated\n  1 step: RegexFullMatch" in octavo("inspect", "regex.onnx").out
-
-
 def test_a_check_passes_and_fails_when_a_definition_disagrees(monkeypatch):
     code, out, _ = octavo("inspect", "linear.onnx", "--check", "-i", "in.npz")
     assert (code, "Check passed" in out) == (0, True)

@@ -10,6 +10,9 @@ from octavo.graph.nodes import TensorType, Value, constant, nodes_behind
 from octavo.ops.core.build import build, evaluate, sizes_array
 from octavo.ops.core.interpreter import compute_values, run_node
 
+# ONNX Runtime has no kernels for these past opset 21.
+_OLDER_KERNELS = ("RoiAlign", "MaxRoiPool", "NegativeLogLikelihoodLoss")
+
 
 class Free:
     """A fed input whose named axes are symbols: `Free(x, "batch length")`. `_` is fixed."""
@@ -51,7 +54,11 @@ def arrays_of(inputs):
 
 
 def run_peer(name, inputs, attributes, outputs=1):
-    opset = 21 if name in ("RoiAlign", "MaxRoiPool") else 23  # It has no newer kernels for these.
+    opset = 21 if name in _OLDER_KERNELS else 23
+    attributes = {
+        key: numpy_helper.from_array(item) if isinstance(item, np.ndarray) else item
+        for key, item in attributes.items()
+    }
     domain, _, op_type = name.rpartition(".")
     names = ["" if x is None else f"x{i}" for i, x in enumerate(inputs)]
     arrays = dict(zip(names, arrays_of(inputs), strict=True))
@@ -71,6 +78,7 @@ def run_peer(name, inputs, attributes, outputs=1):
         [numpy_helper.from_array(x, n) for n, x in arrays.items() if n and n not in feeds],
     )
     opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    opsets.append(helper.make_opsetid("ai.onnx.ml", 5 if op_type == "TreeEnsemble" else 4))
     model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
@@ -121,6 +129,9 @@ def expansion(name, inputs, attributes, outputs=1):
 
 def assert_close(got, want, tolerance):
     assert (got.dtype, got.shape) == (want.dtype, want.shape)
+    if want.dtype.hasobject:
+        assert got.tolist() == want.tolist()
+        return
     scale = tolerance if want.dtype.kind == "f" else 0
     np.testing.assert_allclose(got.astype(float), want.astype(float), rtol=scale, atol=tolerance)
 

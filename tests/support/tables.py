@@ -32,7 +32,6 @@ name.
 | elementwise | An expression, which fuses with its neighbours |
 | composite | Built from other operators, so it runs as they do |
 | array | Defined on NumPy arrays. The common ones have kernels, as `octavo inspect` shows |
-| delegated | Computed by `onnx.reference`, node by node, which is slow |
 
 The dtypes are those of the first input. *Integers* and *floats* include the 2-, 4-, 6- and 8-bit
 types.

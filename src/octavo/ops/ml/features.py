@@ -1,191 +1,100 @@
-"""The operators of `ai.onnx.ml` that prepare features and label results. A map is a dict."""
+"""The operators of `ai.onnx.ml` that choose, scale and fill in features."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from octavo.dtypes.elements import NUMBERS, Array, is_integer
-from octavo.errors import InvalidIndexError, InvalidModelError, InvalidValueError
+from octavo.errors import InvalidIndexError, InvalidValueError
+from octavo.graph.assumptions import require_equal
+from octavo.graph.dims import product
+from octavo.graph.expression import Expr, apply, where
+from octavo.graph.nodes import Value
+from octavo.ops.core.build import compute, op
 from octavo.ops.core.operands import check_choice
-from octavo.ops.core.table import operator
+from octavo.ops.core.shorthand import flatten_from
+from octavo.ops.core.table import composite
+from octavo.ops.onnx.math.casting import cast_to
+from octavo.ops.onnx.tensor.movement import reshaped
 
 
-@operator("ai.onnx.ml.ArrayFeatureExtractor")
-def array_feature_extractor(X: Array, Y: Array) -> Array:
-    if (Y < 0).any():
-        raise InvalidIndexError(f"index {Y.min()} is negative")
-    return np.take(np.atleast_2d(X), Y.reshape(-1), axis=-1)
+@composite("ai.onnx.ml.ArrayFeatureExtractor")
+def array_feature_extractor(X: Value, Y: Value) -> Value:
+    rows, wanted = _at_least_rows(X), reshaped(Y, (product(Y.shape),))
+    if Y.is_constant and (Y.constant < 0).any():
+        raise InvalidIndexError(f"index {Y.constant.min()} is negative")
+    # Gather would count a negative index from the end, so it is moved out of range.
+    wanted = compute(lambda i, n: where(i < 0, i - n, i), cast_to(wanted, np.int64), rows.shape[-1])
+    return op.Gather(rows, wanted, axis=-1)
 
 
-@operator("ai.onnx.ml.Binarizer", NUMBERS)
-def binarizer(X: Array, *, threshold: float = 0.0) -> Array:
-    return np.greater(X, threshold).astype(X.dtype)
+@composite("ai.onnx.ml.Binarizer", NUMBERS)
+def binarizer(X: Value, *, threshold: float = 0.0) -> Value:
+    return compute(lambda x: (x > threshold).cast(X.dtype), _as_real(X))
 
 
-@operator("ai.onnx.ml.Scaler", NUMBERS)
-def scaler(X: Array, *, offset: Sequence[float] = (0,), scale: Sequence[float] = (1,)) -> Array:
-    scaled = (X - np.array(offset, np.float32)) * np.array(scale, np.float32)
-    return scaled.astype(np.float32).reshape(X.shape)
+@composite("ai.onnx.ml.Scaler", NUMBERS)
+def scaler(X: Value, *, offset: Sequence[float] = (0,), scale: Sequence[float] = (1,)) -> Value:
+    x = _as_real(X)
+    shifted = op.Sub(x, _per_feature(offset, x, "offset"))
+    return cast_to(op.Mul(shifted, _per_feature(scale, x, "scale")), np.float32)
 
 
-@operator("ai.onnx.ml.Normalizer", NUMBERS)
-def normalizer(X: Array, *, norm: str = "MAX") -> Array:
+@composite("ai.onnx.ml.Normalizer", NUMBERS)
+def normalizer(X: Value, *, norm: str = "MAX") -> Value:
     check_choice("norm", norm, ("MAX", "L1", "L2"))
-    x = X.astype(np.float32)
-    if norm == "MAX":
-        divisor = x.max(axis=-1, keepdims=True)
-    else:
-        divisor = np.linalg.norm(x, int(norm[1]), axis=-1, keepdims=True)
-    return np.where(divisor == 0, x, x / divisor)
+    if X.ndim == 0:
+        raise InvalidValueError("X is a scalar, but must have an axis of features")
+
+    def normalized(x: Expr) -> Expr:
+        divisor = {
+            "MAX": apply("row_max", x),
+            "L1": apply("row_sum", apply("abs", x)),
+            "L2": apply("sqrt", apply("row_sum", x * x)),
+        }[norm]
+        return where(apply("equal", divisor, 0), x, x / divisor)
+
+    return compute(normalized, cast_to(X, np.float32))
 
 
-@operator("ai.onnx.ml.Imputer", NUMBERS)
+@composite("ai.onnx.ml.Imputer", NUMBERS)
 def imputer(
-    X: Array,
+    X: Value,
     *,
     imputed_value_floats: Sequence[float] = (),
     imputed_value_int64s: Sequence[int] = (),
     replaced_value_float: float = 0.0,
     replaced_value_int64: int = 0,
-) -> Array:
+) -> Value:
     whole = is_integer(X.dtype)
     imputed = imputed_value_int64s if whole else imputed_value_floats
     replaced = replaced_value_int64 if whole else replaced_value_float
-    if len(imputed) not in (1, *X.shape[-1:]):
-        raise InvalidValueError(f"{len(imputed)} imputed values do not fit shape {list(X.shape)}")
-    missing = np.isnan(X) if np.isnan(replaced) else np.equal(X, replaced)
-    return np.where(missing, np.array(imputed, X.dtype), X).reshape(X.shape)
+    missing = op.IsNaN(X) if np.isnan(replaced) else op.Equal(X, np.array(replaced, X.dtype))
+    return op.Where(missing, _per_feature(imputed, X, "the list of imputed values"), X)
 
 
-@operator("ai.onnx.ml.FeatureVectorizer", NUMBERS)
-def feature_vectorizer(*X: Array, inputdimensions: Sequence[int]) -> Array:
+@composite("ai.onnx.ml.FeatureVectorizer", NUMBERS)
+def feature_vectorizer(*X: Value, inputdimensions: Sequence[int]) -> Value:
     """Join the inputs, each cut or padded with zeros to its width."""
     parts = []
-    for x, width in zip(map(np.atleast_2d, X), inputdimensions, strict=True):
-        rows = x.reshape(len(x), np.prod(x.shape[1:]))[:, :width].astype(np.float32)
-        parts.append(np.pad(rows, ((0, 0), (0, width - rows.shape[1]))))
-    return np.concatenate(parts, axis=1)
+    for x, width in zip(X, inputdimensions, strict=True):
+        rows = cast_to(flatten_from(_at_least_rows(x), 1), np.float32)
+        parts.append(op.Pad(rows, [0, 0, 0, width - rows.shape[1]]))
+    return op.Concat(*parts, axis=1)
 
 
-@operator("ai.onnx.ml.LabelEncoder")
-def label_encoder(
-    X: Array,
-    *,
-    keys_floats: Sequence[float] = (),
-    keys_int64s: Sequence[int] = (),
-    keys_strings: Sequence[str] = (),
-    keys_tensor: Array | None = None,
-    values_floats: Sequence[float] = (),
-    values_int64s: Sequence[int] = (),
-    values_strings: Sequence[str] = (),
-    values_tensor: Array | None = None,
-    default_float: float = -0.0,
-    default_int64: int = -1,
-    default_string: str = "_Unused",
-    default_tensor: Array | None = None,
-) -> Array:
-    keys = _given("keys", keys_floats, keys_int64s, keys_strings, keys_tensor)
-    values = _given("values", values_floats, values_int64s, values_strings, values_tensor)
-    defaults = {"f": default_float, "O": default_string}
-    default: Any = defaults.get(values.dtype.kind, default_int64)
-    if default_tensor is not None:
-        default = default_tensor.item()
-    return _translate(X, keys, values, default)
+def _at_least_rows(x: Value) -> Value:
+    return x if x.ndim > 1 else reshaped(x, (1, product(x.shape)))
 
 
-@operator("ai.onnx.ml.CategoryMapper")
-def category_mapper(
-    X: Array,
-    *,
-    cats_int64s: Sequence[int],
-    cats_strings: Sequence[str],
-    default_int64: int = -1,
-    default_string: str = "_Unused",
-) -> Array:
-    numbers, names = np.array(cats_int64s, np.int64), np.array(cats_strings, object)
-    if X.dtype.hasobject:
-        return _translate(X, names, numbers, default_int64)
-    return _translate(X, numbers, names, default_string)
+def _as_real(x: Value) -> Value:
+    return x if x.dtype == np.float64 else cast_to(x, np.float32)
 
 
-@operator("ai.onnx.ml.OneHotEncoder")
-def one_hot_encoder(
-    X: Array, *, cats_int64s: Sequence[int] = (), cats_strings: Sequence[str] = (), zeros: int = 1
-) -> Array:
-    categories = _given("cats", (), cats_int64s, cats_strings)
-    columns = np.arange(len(categories))
-    found = _translate(X if X.dtype.hasobject else X.astype(np.int64), categories, columns, -1)
-    if not zeros and (found < 0).any():
-        raise InvalidValueError(f"{X[found < 0][0]} is not one of the categories")
-    return (found[..., None] == columns).astype(np.float32)
-
-
-@operator("ai.onnx.ml.ZipMap")
-def zip_map(
-    X: Array, *, classlabels_int64s: Sequence[int] = (), classlabels_strings: Sequence[str] = ()
-) -> list[dict[Any, float]]:
-    labels = _given("classlabels", (), classlabels_int64s, classlabels_strings).tolist()
-    if X.ndim not in (1, 2) or X.shape[-1] != len(labels):
-        raise InvalidValueError(f"shape {list(X.shape)} does not fit {len(labels)} labels")
-    return [dict(zip(labels, row, strict=True)) for row in np.atleast_2d(X).tolist()]
-
-
-@operator("ai.onnx.ml.DictVectorizer")
-def dict_vectorizer(
-    X: Mapping[Any, Array],
-    *,
-    int64_vocabulary: Sequence[int] = (),
-    string_vocabulary: Sequence[str] = (),
-) -> Array:
-    vocabulary = _given("vocabulary", (), int64_vocabulary, string_vocabulary).tolist()
-    dtype = next(iter(X.values()), np.float32(0)).dtype
-    blank = "" if dtype.hasobject else 0
-    return np.array([[X[key].item() if key in X else blank for key in vocabulary]], dtype)
-
-
-@operator("ai.onnx.ml.CastMap")
-def cast_map(
-    X: Mapping[int, Array], *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_map: int = 1
-) -> Array:
-    dtypes = {"TO_FLOAT": np.float32, "TO_INT64": np.int64, "TO_STRING": object}
-    check_choice("cast_to", cast_to, dtypes)
-    check_choice("map_form", map_form, ("DENSE", "SPARSE"))
-    keys = sorted(X) if map_form == "DENSE" else range(max_map)
-    if stray := X.keys() - keys:
-        raise InvalidIndexError(f"key {min(stray)} is out of range for max_map {max_map}")
-    items = [X[key].item() if key in X else 0.0 for key in keys]
-    if cast_to == "TO_STRING":
-        items = [item if isinstance(item, str) else f"{item:f}" for item in items]
-    return np.array(items, object).astype(dtypes[cast_to])[None]
-
-
-def _given(
-    role: str,
-    floats: Sequence[float],
-    integers: Sequence[int],
-    strings: Sequence[str],
-    tensor: Array | None = None,
-) -> Array:
-    """Return the one of several alternative attributes that is set."""
-    listed = ((floats, "float32"), (integers, "int64"), (strings, "object"))
-    arrays = [np.array(items, dtype) for items, dtype in listed if items]
-    arrays += [] if tensor is None else [tensor.reshape(-1)]
-    if len(arrays) != 1:
-        raise InvalidModelError(f"exactly one attribute must give the {role}, not {len(arrays)}")
-    return arrays[0]
-
-
-def _translate(x: Array, keys: Array, values: Array, default: Any) -> Array:
-    if len(keys) != len(values):
-        raise InvalidModelError(f"there are {len(keys)} keys, but {len(values)} values")
-    if x.dtype.hasobject != keys.dtype.hasobject:
-        raise InvalidValueError(f"the input is {x.dtype}, but the keys are {keys.dtype}")
-    table = dict(zip(_lookup_keys(keys), values.tolist(), strict=True))
-    found = [table.get(key, default) for key in _lookup_keys(x)]
-    return np.array(found, values.dtype).reshape(x.shape)
-
-
-def _lookup_keys(x: Array) -> list[Any]:
-    """Return the elements with None for NaN, since here every NaN matches every other."""
-    return [item if item == item else None for item in x.reshape(-1).tolist()]
+def _per_feature(numbers: Sequence[float], x: Value, name: str) -> Array:
+    """Return one number, or one for each feature, in the input's dtype."""
+    if len(numbers) == 1:
+        return np.array(numbers[0], x.dtype)
+    problem = f"{name} has {len(numbers)} numbers, which do not fit shape {list(x.shape)}"
+    require_equal(product(x.shape[-1:]), len(numbers), problem)
+    return np.array(numbers, x.dtype)

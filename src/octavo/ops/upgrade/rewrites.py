@@ -20,6 +20,12 @@ NEWEST_OPSET = 29
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 _RETIRED = ("Scatter", "Upsample")
 _OLD_FORMS = ("AlignAt", "BatchedScan", "OverTrailingAxes", "PerChannel", "ResizeFromCorner")
+# The attribute in which each classifier lists labels that are integers.
+_CLASSIFIERS = {
+    "ai.onnx.ml.LinearClassifier": "classlabels_ints",
+    "ai.onnx.ml.SVMClassifier": "classlabels_ints",
+    "ai.onnx.ml.TreeEnsembleClassifier": "classlabels_int64s",
+}
 
 Upgrade = Callable[[Node], Sequence[Value] | None]
 _upgrades: dict[str, list[tuple[int, Upgrade]]] = {}
@@ -218,3 +224,14 @@ def _parameters_for_each_channel(node: Node) -> None:
 @_before(9, "Scan")
 def _scan_each_batch(node: Node) -> None:
     node.op = "octavo.BatchedScan"
+
+
+@_before(NEWEST_OPSET + 1, *_CLASSIFIERS)
+def _look_up_string_labels(node: Node) -> list[Value] | None:
+    """Strings never enter a plan. With numbers for labels, all but the last look-up compiles."""
+    names, numbered = node.attributes.get("classlabels_strings"), _CLASSIFIERS[node.op]
+    if not names or node.attributes.get(numbered) or not node.outputs:
+        return None
+    node.attributes |= {"classlabels_strings": (), numbered: tuple(range(len(names)))}
+    label, *scores = node.outputs
+    return [untyped("Gather", constant(np.array(names, object)), label), *scores]

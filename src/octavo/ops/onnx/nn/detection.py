@@ -1,8 +1,7 @@
 """Operators on boxes: pooling over regions, and suppression of overlaps."""
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from octavo.ops.core.table import operator
 from octavo.ops.core.windows import per_axis
 
 
-def _images(x: Array, batch_indices: Array) -> Iterator[Array]:
+def images_of(x: Array, batch_indices: Array) -> Iterator[Array]:
     if not ((batch_indices >= 0) & (batch_indices < len(x))).all():
         raise InvalidIndexError(f"a region's batch index must be from 0 to {len(x) - 1}")
     return (x[number] for number in batch_indices.astype(np.intp))
@@ -77,7 +76,7 @@ def roi_align(
     if transformation != "half_pixel":
         lengths = np.maximum(lengths, 1)
     y = np.zeros(shape, x.dtype)
-    for i, image in enumerate(_images(widened(x), batch_indices)):
+    for i, image in enumerate(images_of(widened(x), batch_indices)):
         rows, columns = map(
             _bin_taps, starts[i], lengths[i], bins, [sampling_ratio] * 2, x.shape[2:]
         )
@@ -89,38 +88,6 @@ def roi_align(
         else:
             read = image[:, rows[0][..., None, None], columns[0]]
             y[i] = (read * np.multiply.outer(rows[1], columns[1])).max(axis=(2, 4))
-    return y
-
-
-def _max_roi_pool_rule(
-    x: Value, rois: Value, *, pooled_shape: Sequence[int], **_: Any
-) -> TensorType:
-    count = require_rank(rois, 2, "rois")[0]
-    require_shape(rois, (count, 5), "rois")
-    bins = per_axis(pooled_shape, 2, 1, "pooled_shape")
-    return TensorType(x.dtype, (count, require_rank(x, 4, "X")[1], *bins))
-
-
-def _whole_bins(first: int, last: int, bins: int) -> list[slice]:
-    edges = np.arange(bins + 1, dtype=np.float32) * (np.float32(max(last - first + 1, 1)) / bins)
-    return [
-        slice(max(first + math.floor(low), 0), max(first + math.ceil(high), 0))
-        for low, high in itertools.pairwise(edges)
-    ]
-
-
-@operator("MaxRoiPool", WIDE_FLOATS, rule=_max_roi_pool_rule)
-def max_roi_pool(
-    x: Array, rois: Array, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
-) -> Array:
-    y = np.zeros(_max_roi_pool_rule(*constants(x, rois), pooled_shape=pooled_shape).shape, x.dtype)
-    scaled = widened(rois[:, 1:]) * spatial_scale
-    corners = np.trunc(scaled + np.copysign(0.5, scaled)).astype(np.int64).tolist()
-    for result, image, box in zip(y, _images(widened(x), rois[:, 0]), corners, strict=True):
-        rows, columns = map(_whole_bins, box[1::-1], box[:1:-1], pooled_shape)
-        for (i, row), (j, column) in itertools.product(enumerate(rows), enumerate(columns)):
-            if (part := image[:, row, column]).size:
-                result[:, i, j] = part.max(axis=(1, 2))
     return y
 
 

@@ -1,22 +1,77 @@
 """Operators on strings and on sequences of tokens."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from octavo.dtypes.elements import Array
-from octavo.errors import InvalidModelError, InvalidValueError
+from octavo.errors import InvalidModelError, InvalidValueError, UnsupportedError
 from octavo.ops.core.operands import check_choice
 from octavo.ops.core.table import operator
 
 _STRINGS = frozenset({"object"})
 _CASE_CHANGES: dict[str, Any] = {"LOWER": str.lower, "UPPER": str.upper, "NONE": str}
+# RE2's syntax that Python's lacks. Python would read a named class as a list of letters.
+_RE2_SPELLINGS = {
+    "[:alnum:]": "0-9A-Za-z",
+    "[:alpha:]": "A-Za-z",
+    "[:ascii:]": r"\x00-\x7f",
+    "[:blank:]": r"\t ",
+    "[:cntrl:]": r"\x00-\x1f\x7f",
+    "[:digit:]": "0-9",
+    "[:graph:]": "!-~",
+    "[:lower:]": "a-z",
+    "[:print:]": " -~",
+    "[:punct:]": r"!-/:-@\[-`{-~",
+    "[:space:]": r"\s",
+    "[:upper:]": "A-Z",
+    "[:word:]": r"\w",
+    "[:xdigit:]": "0-9A-Fa-f",
+    r"\z": r"\Z",
+}
 
 
 @operator("StringConcat", _STRINGS)
 def string_concat(X: Array, Y: Array) -> Array:
     return np.asarray(X + Y, object)
+
+
+@operator("StringSplit", _STRINGS)
+def string_split(X: Array, *, delimiter: str = "", maxsplit: int = -1) -> tuple[Array, Array]:
+    """An empty string has no parts. With no delimiter, runs of spaces divide the parts."""
+
+    def parts_of(text: str) -> list[str]:
+        if not delimiter:
+            text = text.strip(" ")
+        if not text or maxsplit == 0:
+            return [text] if text else []
+        return re.split(re.escape(delimiter) or " +", text, maxsplit=max(maxsplit, 0))
+
+    rows = [parts_of(text) for text in X.flat]
+    counts = np.array([*map(len, rows)], np.int64).reshape(X.shape)
+    width = counts.max(initial=0)
+    padded = np.array([row + [""] * (width - len(row)) for row in rows], object)
+    return padded.reshape(*X.shape, width), counts
+
+
+@operator("RegexFullMatch", _STRINGS)
+def regex_full_match(X: Array, *, pattern: str) -> Array:
+    """The pattern is RE2's, whose classes such as digits and words hold only ASCII."""
+
+    def respelled(token: re.Match[str]) -> str:
+        if token[0].startswith("[") and token[0] not in _RE2_SPELLINGS:
+            raise UnsupportedError(f"the class {token[0]} is not supported; list its characters")
+        return _RE2_SPELLINGS.get(token[0], token[0])
+
+    if not pattern.isascii() and re.search(r"\(\?\w*i", pattern):
+        raise UnsupportedError("only ASCII letters can be matched in either case; list both cases")
+    try:
+        compiled = re.compile(re.sub(r"\\.|\[:\^?\w+:\]", respelled, pattern), re.ASCII)
+    except re.error as error:
+        raise InvalidValueError(f"the pattern {pattern!r} cannot be read: {error}") from error
+    return np.array([bool(compiled.fullmatch(text)) for text in X.flat], bool).reshape(X.shape)
 
 
 @operator("StringNormalizer", _STRINGS)

@@ -1,21 +1,18 @@
-"""Einsum, as matrix products of transposed views, and determinants."""
+"""Einsum, as matrix products of transposed views."""
 
 import re
 from collections.abc import Collection, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
-import numpy as np
-
-from octavo.dtypes.elements import FLOATS, Array
 from octavo.errors import InvalidValueError
-from octavo.graph.assumptions import broadcast, require_at_most, require_equal
+from octavo.graph.assumptions import broadcast, require_equal
 from octavo.graph.dims import Size, product, typical
-from octavo.graph.nodes import TensorType, Value, constant
+from octavo.graph.nodes import Value
 from octavo.ops.core.build import op
 from octavo.ops.core.operands import ARITHMETIC, common_dtype
 from octavo.ops.core.shorthand import transpose, widen_value
-from octavo.ops.core.table import composite, operator
+from octavo.ops.core.table import composite
 from octavo.ops.onnx.math.casting import cast_to
 from octavo.ops.onnx.tensor.movement import reshaped
 
@@ -123,16 +120,3 @@ def _contract(a: _Labelled, b: _Labelled, needed: set[str]) -> _Labelled:
     leading = [*(label for (label,) in batch), *rows]
     shape = [*map(a.size, leading), *map(b.size, columns)]
     return _Labelled(reshaped(result, shape), leading + columns)
-
-
-def _determinant_rule(x: Value) -> TensorType:
-    problem = f"the input has shape {list(x.shape)}, but must end in a square matrix"
-    require_at_most(2, x.ndim, problem)
-    require_equal(x.shape[-2], x.shape[-1], problem)
-    return TensorType(x.dtype, x.shape[:-2])
-
-
-@operator("Det", FLOATS, rule=_determinant_rule)
-def determinant(x: Array) -> Array:
-    _determinant_rule(constant(x))
-    return np.asarray(np.linalg.det(x.astype(np.float64))).astype(x.dtype)
