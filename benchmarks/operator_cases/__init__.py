@@ -1,0 +1,1 @@
+"""One-node models for the operator benchmark."""
