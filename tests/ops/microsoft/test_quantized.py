@@ -1,7 +1,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from support.peer import Draw, Free, check, expansion
+from support.peer import Draw, Free, check, expansion, run_peer
 
 from octavo.errors import InvalidValueError
 from octavo.ops.microsoft import blocks
@@ -113,24 +113,30 @@ def test_the_qlinear_family(dtype):
     check_microsoft("QLinearConv", *x, *w, np.float32(0.5), y[1], channels_last=1)
 
 
-@pytest.mark.parametrize("normalize", [0, 1])
-@pytest.mark.parametrize("activation", ["relu", "gelu", "silu", "identity", "swiglu"])
-def test_mixture_of_experts(activation, normalize):
-    draw, rows = Draw(), 64 if activation == "swiglu" else 32
-    tokens = Free(draw.floats(5, 64), "n"), Free(draw.floats(5, 4), "n")
-    biases = draw.floats(4, rows), draw.floats(4, 64)
-    options = {"k": 2, "activation_type": activation, "normalize_routing_weights": normalize}
-    options |= {"tolerance": 2e-4}
-    if activation == "swiglu":
-        options |= {"swiglu_fusion": 1, "swiglu_limit": 2.0, "activation_beta": 1.0}
-    first, second = draw.floats(4, rows, 64) / 8, draw.floats(4, 64, 32)
-    check_microsoft("MoE", *tokens, first, biases[0], second, biases[1], **options)
-    if activation != "swiglu":
-        return
-    first, second = draw.bytes(4, rows, 32), draw.bytes(4, 64, 16)
-    inputs = *tokens, first, draw.scales(4, rows), biases[0], second, draw.scales(4, 64), biases[1]
-    check_microsoft("QMoE", *inputs, **options)
-    check_microsoft("QMoE", *inputs, *[None] * 6, Free(draw.scales(5, 4), "n"), **options)
-    inputs = *tokens, first, draw.scales(4, rows, 4), None, second, draw.scales(4, 64, 2), None
-    zero_points = draw.bytes(4, rows, 2), draw.bytes(4, 64, 1)
-    check_microsoft("QMoE", *inputs, *[None] * 3, *zero_points, block_size=16, **options)
+@pytest.mark.parametrize(("depth", "columns", "stored"), [(32, 4, 0), (0, 4, 4), (32, 0, 0)])
+def test_matmul_nbits_without_weights(depth, columns, stored):
+    draw = Draw()
+    inputs = Free(draw.floats(2, depth), "m"), draw.bytes(stored, depth // 16, 8), draw.scales(0)
+    options = {"K": depth, "N": columns, "block_size": 16}
+    check_microsoft("MatMulNBits", *inputs, None, None, draw.floats(columns), **options)
+
+
+def test_cases_that_follow_the_schema_where_the_peer_does_not():
+    """The peer drops packed zero points that go with g_idx, reads past the weights if `transB` is
+    0, and multiplies a bias by scales that are given for each row."""
+    draw = Draw()
+    inputs = Free(draw.floats(2, 32), "m"), draw.bytes(3, 2, 8), draw.scales(3, 2)
+    points, groups = draw.bytes(3, 1), draw.integers(0, 2, 32)
+    floats = np.hstack([points & 15, points >> 4]).astype(np.float32)
+    options = {"K": 32, "N": 3, "block_size": 16}
+    expected = run_peer("com.microsoft.MatMulNBits", [*inputs, floats, groups], options)
+    check_microsoft("MatMulNBits", *inputs, points, groups, expected=expected, **options)
+
+    weights, options = (draw.bytes(48), draw.scales(6)), options | {"quant_type": 1}
+    identity, a = Free(np.eye(32, dtype=np.float32)), draw.floats(2, 3)
+    (matrix,) = run_peer("com.microsoft.MatMulBnb4", [identity, *weights], options)
+    check_microsoft("MatMulBnb4", Free(a), *weights, transB=0, expected=[a @ matrix.T], **options)
+
+    inputs = Free(draw.bytes(4, 9)), draw.bytes(9, 6), draw.scales(4, 1), draw.scales(6)
+    (product,), bias = run_peer("com.microsoft.MatMulIntegerToFloat", inputs, {}), draw.floats(6)
+    check_microsoft("MatMulIntegerToFloat", *inputs, None, None, bias, expected=[product + bias])

@@ -81,18 +81,20 @@ def _matmul_nbits_rule(
     check_choice("bits", bits, (2, 4, 8))
     if block_size < 16 or block_size.bit_count() != 1:
         raise InvalidValueError(f"block_size is {block_size}, not a power of two from 16 up")
-    require_at_most(1, min(K, N), f"K={K} and N={N} must be positive")
+    require_at_most(0, min(K, N), f"K={K} and N={N} cannot be negative")
     require_equal(a.shape[-1] if a.ndim else 0, K, f"A has shape {list(a.shape)}, but K is {K}")
     blocks = ceil_div(K, block_size)
     require_dtype(b, np.uint8, "B")
-    require_size(b, N * blocks * block_size * bits // 8, "B")
     require_dtype(scales, a.dtype, "scales")
-    require_size(scales, N * blocks, "scales")
+    # As in ONNX Runtime, weights that are left empty count as zeros.
+    stored = N if any(value and product(value.shape) for value in (b, scales, zero_points)) else 0
+    require_size(b, stored * blocks * block_size * bits // 8, "B")
+    require_size(scales, stored * blocks, "scales")
     if zero_points and zero_points.dtype == np.uint8:
-        require_size(zero_points, N * ceil_div(blocks * bits, 8), "zero_points")
+        require_size(zero_points, stored * ceil_div(blocks * bits, 8), "zero_points")
     elif zero_points:
         require_dtype(zero_points, a.dtype, "zero_points")
-        require_size(zero_points, N * blocks, "zero_points")
+        require_size(zero_points, stored * blocks, "zero_points")
     if g_idx:
         require_at_most(K, require_rank(g_idx, 1, "g_idx")[0], f"g_idx is shorter than K={K}")
     if bias:
@@ -130,6 +132,36 @@ def _float_product(
     return rows @ columns.T
 
 
+def block_product(
+    rows: Array,
+    b: Array,
+    scales: Array,
+    zero_points: Array | None,
+    g_idx: Array | None,
+    accuracy_level: int,
+    *,
+    bits: int,
+    block_size: int,
+) -> Array:
+    """Multiply `[M, K]` by packed weights. They and their scales have a row for each of `N`."""
+    (_, K), N, scales = rows.shape, len(b), widened(scales)
+    if quantizes_activations(zero_points, g_idx, bits=bits, accuracy_level=accuracy_level):
+        multiply = partial(_integer_product, *_quantize_blocks(rows, block_size))
+    else:
+        groups = np.arange(K) // block_size if g_idx is None else g_idx[:K]
+        if not 0 <= groups.min() <= groups.max() < scales.shape[1]:
+            raise InvalidIndexError(f"g_idx must name blocks from 0 to {scales.shape[1] - 1}")
+        multiply = partial(_float_product, rows, groups)
+    y = np.empty((len(rows), N), rows.dtype)
+    step = max(1, UNPACKED_ELEMENTS // K)
+    for first in range(0, N, step):
+        part = slice(first, first + step)
+        zeros = None if zero_points is None else zero_points.reshape(N, -1)[part]
+        sizes = {"K": K, "N": len(b[part]), "bits": bits, "block_size": block_size}
+        y[:, part] = multiply(*unpack_weights(b[part], zeros, **sizes), scales[part])
+    return y
+
+
 @operator("com.microsoft.MatMulNBits", WIDE_FLOATS, rule=_matmul_nbits_rule)
 def matmul_nbits(
     a: Array,
@@ -147,30 +179,21 @@ def matmul_nbits(
     weight_prepacked: int = 0,
 ) -> Array:
     """With `accuracy_level=4` and 4 or 8 bits, each block of each row of `a` becomes int8."""
-    layout: dict[str, Any] = {"K": K, "bits": bits, "block_size": block_size}
+    layout: dict[str, Any] = {"bits": bits, "block_size": block_size}
     inputs = constants(a, b, scales, zero_points, g_idx, bias)
-    shape = _matmul_nbits_rule(*inputs, N=N, weight_prepacked=weight_prepacked, **layout).shape
-    rows, scales = widened(a).reshape(-1, K), widened(scales).reshape(N, -1)
-    if quantizes_activations(zero_points, g_idx, bits=bits, accuracy_level=accuracy_level):
-        multiply = partial(_integer_product, *_quantize_blocks(rows, block_size))
+    shape = _matmul_nbits_rule(*inputs, K=K, N=N, weight_prepacked=weight_prepacked, **layout).shape
+    rows = widened(a).reshape(product(a.shape[:-1]), K)
+    if b.size:
+        b, scales = b.reshape(N, -1), scales.reshape(N, -1)
+        y = block_product(rows, b, scales, zero_points, g_idx, accuracy_level, **layout)
     else:
-        groups = np.arange(K) // block_size if g_idx is None else g_idx[:K]
-        if not 0 <= groups.min() <= groups.max() < scales.shape[1]:
-            raise InvalidIndexError(f"g_idx must name blocks from 0 to {scales.shape[1] - 1}")
-        multiply = partial(_float_product, rows, groups)
-    y = np.empty((len(rows), N), rows.dtype)
-    step = max(1, UNPACKED_ELEMENTS // K)
-    for first in range(0, N, step):
-        part = slice(first, first + step)
-        zeros = None if zero_points is None else zero_points.reshape(N, -1)[part]
-        unpacked = unpack_weights(b.reshape(N, -1)[part], zeros, N=len(scales[part]), **layout)
-        y[:, part] = multiply(*unpacked, scales[part])
+        y = np.zeros((len(rows), N), rows.dtype)
     if bias is not None:
         y += widened(bias).reshape(N)
     return y.astype(a.dtype, copy=False).reshape(shape)
 
 
-def _fields(packed: Value, bits: int) -> Value:
+def unpacked_fields(packed: Value, bits: int) -> Value:
     """Build `unpack_bits`, with int32 results."""
     count = 8 // bits
     if count == 1:
@@ -224,9 +247,9 @@ def gather_block_quantized(
     x, scale = op.Gather(data, rows, axis=gather_axis), gathered(scales)
     zero = zero_points and gathered(zero_points)
     if packed:
-        x = _fields(x, bits)
+        x = unpacked_fields(x, bits)
         middle = as_value(2 ** (bits - 1), np.int32)
-        zero = sliced(_fields(zero, bits), -1, 0, scale.shape[-1]) if zero else middle
+        zero = sliced(unpacked_fields(zero, bits), -1, 0, scale.shape[-1]) if zero else middle
 
     trailing = data.ndim - 1 - gather_axis
     inside = compute(lambda i, row: apply("equal", i, row), wrapped, rows)
@@ -269,9 +292,10 @@ def matmul_bnb4(
     training_mode: int = 0,
     transB: int = 1,
 ) -> Value:
-    """Blocks run over the flattened weights `[N, K]`, and a byte's high half comes first."""
+    """Blocks run over the flattened weights `[N, K]`, and a byte's high half comes first.
+    `training_mode` only says whether a gradient will be wanted."""
     check_choice("quant_type", quant_type, (0, 1))
-    refuse(training_mode=training_mode)
+    check_choice("training_mode", training_mode, (0, 1))
     codebook = np.array(_NORMAL4 if quant_type else [*_FLOAT4, *-_FLOAT4], a.dtype)
     pairs = codebook[np.stack(np.divmod(np.arange(256), 16), axis=1)]
     units = reshaped(op.Gather(pairs, b), (2 * product(b.shape),))

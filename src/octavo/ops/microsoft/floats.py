@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from octavo.errors import InvalidValueError
 from octavo.graph.nodes import Value
 from octavo.ops.core.build import call, compute, op
 from octavo.ops.core.operands import check_choice
-from octavo.ops.core.shorthand import WIDE_FLOATS, move_axis, widen_value
+from octavo.ops.core.shorthand import WIDE_FLOATS, move_axis, scalar, widen_value
 from octavo.ops.core.table import composite
 from octavo.ops.core.windows import window_attributes
 from octavo.ops.onnx.math.casting import cast_to
@@ -17,8 +18,8 @@ from octavo.ops.onnx.math.matmul import oriented
 # The attributes that each activation takes from a fused operator's parameters, in order.
 ACTIVATIONS = {
     **dict.fromkeys(("Relu", "Tanh", "Sigmoid", "Softplus", "Softsign", "HardSwish"), ()),
-    **dict.fromkeys(("LeakyRelu", "Elu", "ThresholdedRelu"), ("alpha",)),
-    "HardSigmoid": ("alpha", "beta"),
+    **dict.fromkeys(("LeakyRelu", "Celu", "Elu", "ThresholdedRelu"), ("alpha",)),
+    **dict.fromkeys(("HardSigmoid", "ParametricSoftplus", "ScaledTanh"), ("alpha", "beta")),
     "Selu": ("alpha", "gamma"),
 }
 
@@ -46,6 +47,14 @@ def fast_gelu(x: Value, bias: Value | None = None) -> Value:
 @composite("com.microsoft.QuickGelu", WIDE_FLOATS)
 def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
     return op.Swish(x, alpha=alpha)
+
+
+@composite("com.microsoft.ScaledSiLU", WIDE_FLOATS)
+def scaled_silu(x: Value, scale: Value | None = None, *, alpha: float = 1.0) -> Value:
+    """Each step rounds to the type of `x`."""
+    factor = cast_to(scalar(scale, "scale"), np.float32) if scale else np.float32(alpha)
+    scaled = cast_to(op.Mul(cast_to(x, np.float32), factor), x.dtype)
+    return op.Mul(scaled, op.Sigmoid(scaled))
 
 
 @composite("com.microsoft.FusedMatMul", WIDE_FLOATS)
@@ -113,8 +122,11 @@ def fused_conv(
     y = op.Add(y, z) if z else y
     if not activation:
         return y
+    check_choice("activation", activation, (*ACTIVATIONS, "Clip"))
+    names = ACTIVATIONS.get(activation, ("min", "max"))
+    if names and len(activation_params) != len(names):
+        raise InvalidValueError(f"activation_params must give the {list(names)} of {activation}")
     if activation == "Clip":
         return op.Clip(y, *np.array(activation_params, x.dtype))
-    check_choice("activation", activation, ACTIVATIONS)
-    parameters: dict[str, Any] = dict(zip(ACTIVATIONS[activation], activation_params, strict=False))
+    parameters: dict[str, Any] = dict(zip(names, activation_params, strict=False))
     return call(activation, y, **parameters)

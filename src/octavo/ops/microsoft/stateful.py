@@ -2,11 +2,13 @@
 
 from operator import index
 
+from octavo.errors import InvalidValueError
 from octavo.graph.nodes import Value
 from octavo.ops.core.build import op
 from octavo.ops.core.operands import check_choice
 from octavo.ops.core.shorthand import (
     WIDE_FLOATS,
+    flatten_from,
     refuse,
     require_rank,
     require_shape,
@@ -61,21 +63,46 @@ def causal_conv_with_state(
     activation: str = "none",
     channels_last: int = 0,
     dilation: int = 1,
+    input_channel_offset: int = 0,
+    input_channels: int = 0,
     ndim: int = 1,
+    state_channels_last: int = -1,
+    state_length: int = 0,
+    state_update_capacity: int = 0,
     state_window: int = 0,
+    outputs: int = 1,
 ) -> tuple[Value, ...]:
-    refuse(ndim=ndim != 1, state_window=state_window)
-    x, past = oriented(x, channels_last), past_state and oriented(past_state, channels_last)
-    results = op.CausalConvWithState(
-        x, weight, bias, past, activation=activation, dilation=dilation, outputs=2
+    """With `channels_last`, the channels may take several axes."""
+    refuse(
+        input_channel_offset=input_channel_offset,
+        input_channels=input_channels,
+        ndim=ndim != 1,
+        state_channels_last=state_channels_last not in (-1, channels_last),
+        state_length=state_length,
+        state_update=outputs > 2,
+        state_update_capacity=state_update_capacity,
+        state_window=state_window,
     )
-    return tuple(oriented(result, channels_last) for result in results)
+
+    def inward(value: Value) -> Value:
+        return oriented(flatten_from(value, 2), 1) if channels_last else value
+
+    def outward(value: Value) -> Value:
+        if not channels_last:
+            return value
+        return reshaped(oriented(value, 1), (value.shape[0], value.shape[2], *x.shape[2:]))
+
+    operands = inward(x), weight, bias, past_state and inward(past_state)
+    results = op.CausalConvWithState(*operands, activation=activation, dilation=dilation, outputs=2)
+    return tuple(map(outward, results))
 
 
 @composite("com.microsoft.LinearAttentionGate", WIDE_FLOATS)
 def linear_attention_gate(
-    a: Value, dt_bias: Value, decay_scale: Value, b: Value | None = None
+    a: Value, dt_bias: Value, decay_scale: Value, b: Value | None = None, *, outputs: int = 1
 ) -> tuple[Value, Value | None]:
+    if outputs > 1 and not b:
+        raise InvalidValueError("the output beta needs the input b")
     decay = op.Mul(decay_scale, op.Softplus(op.Add(widen_value(a), dt_bias)))
     return cast_to(decay, a.dtype), b and op.Sigmoid(b)
 

@@ -221,6 +221,15 @@ def _parameters_for_each_channel(node: Node) -> None:
     ]
 
 
+@_before(9, "MeanVarianceNormalization")
+def _axes_from_across_channels(node: Node) -> list[Value] | None:
+    axes = (0, 1, 2, 3) if node.attributes.pop("across_channels", 0) else (0, 2, 3)
+    axes = node.attributes.setdefault("axes", axes)
+    if node.attributes.pop("normalize_variance", 1):
+        return None
+    return [untyped("Sub", x, untyped("ReduceMean", x, _array(axes))) for x in node.operands]
+
+
 @_before(9, "Scan")
 def _scan_each_batch(node: Node) -> None:
     node.op = "octavo.BatchedScan"

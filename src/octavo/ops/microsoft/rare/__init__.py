@@ -1,0 +1,1 @@
+"""Operators that few models use, which ONNX Runtime runs on CPUs."""
