@@ -1,16 +1,17 @@
-"""Open files with clear errors, and replace them atomically."""
+"""Open files with clear errors, notice when they change, and replace them atomically."""
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import BinaryIO, NamedTuple, TypeAlias
 
 from octavo.errors import (
     FileAccessError,
     InvalidModelError,
     InvalidTypeError,
+    InvalidValueError,
     MissingFileError,
     OctavoError,
 )
@@ -20,12 +21,68 @@ FilePath: TypeAlias = str | os.PathLike[str]
 _LFS_POINTER = b"version https://git-lfs"
 
 
+class Stamp(NamedTuple):
+    """What the file system says of one version of a file. Times are in nanoseconds.
+
+    Programs can set `modified`, as `cp -p` does. On POSIX they cannot set `changed`, which also
+    moves on when the file's name, links or permissions change.
+    """
+
+    device: int
+    inode: int
+    size: int
+    modified: int
+    changed: int
+    links: int
+
+    def shows_write_since(self, earlier: "Stamp") -> bool:
+        return self[:4] != earlier[:4]
+
+
+def stamp_of(file: int | FilePath) -> Stamp:
+    s = os.stat(file)  # noqa: PTH116 (it takes a descriptor too)
+    return Stamp(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_nlink)
+
+
+def refuse_change(before: Stamp, after: Stamp, label: str) -> None:
+    if after.shows_write_since(before):
+        raise FileAccessError(f"{label} changed while it was being read; try again")
+
+
+def has_extension(path: FilePath, *extensions: str) -> bool:
+    """Whether a name ends in one of these lower-case extensions, in any letter case."""
+    return Path(path).suffix.lower() in extensions
+
+
+def refuse_overwrite(target: FilePath, sources: Iterable[FilePath | None]) -> None:
+    """Raise if `target` is one of the files that a job reads, by any name or link."""
+    path = _checked(target)
+    for source in filter(None, sources):
+        try:
+            same = path.samefile(source)
+        except OSError:  # One of them is missing, which reading or writing will report.
+            continue
+        if same:
+            alias = "" if Path(source) == path else f', as "{source}"'
+            raise InvalidValueError(
+                f'"{target}" would be overwritten, but it is also read{alias}; name another file'
+            )
+
+
 @contextmanager
 def opened(path: FilePath, role: str) -> Iterator[BinaryIO]:
-    """Open a file for reading, where `role` says in errors what it is."""
+    """Open a file for reading, where `role` says in errors what it is.
+
+    If the file is written to meanwhile, what was read is not used.
+    """
     try:
         with _checked(path).open("rb") as file:
-            yield file
+            before, is_regular = stamp_of(file.fileno()), Path(path).is_file()
+            try:
+                yield file
+            finally:
+                if is_regular:
+                    refuse_change(before, stamp_of(file.fileno()), f'{role} "{path}"')
     except OctavoError:
         raise
     except FileNotFoundError as error:

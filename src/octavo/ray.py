@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from octavo.dtypes.elements import Array
+from octavo.dtypes.elements import Array, element
 from octavo.errors import InvalidValueError, UnsupportedError
 from octavo.files import FilePath
+from octavo.graph.model import Port
 from octavo.runtime.limits import default_threads
 from octavo.session.inference import InferenceSession
 
@@ -30,13 +31,13 @@ class Predictor:
         cores = context.get_assigned_resources().get("CPU", 1)
         self.threads = max(1, min(int(cores), default_threads()))
         self.session = InferenceSession(model, threads=self.threads)
-        self._inputs = [port.name for port in self.session.get_inputs()]
+        self._inputs = {port.name: port for port in self.session.get_inputs()}
         self._outputs = outputs or [port.name for port in self.session.get_outputs()]
 
     def __call__(self, batch: Mapping[str, Array]) -> dict[str, Array]:
         if missing := [name for name in self._inputs if name not in batch]:
             raise InvalidValueError(f"the dataset has no column {missing}; it has {list(batch)}")
-        columns = {name: batch[name] for name in self._inputs}
+        columns = {name: _column(batch[name], port) for name, port in self._inputs.items()}
         groups = _rows_by_shape(columns)
         results = [self._run(columns, rows) for rows in groups]
         kept = {name: column for name, column in batch.items() if name not in columns}
@@ -61,6 +62,40 @@ class Predictor:
 def _holds_lists(column: Array) -> bool:
     """Ray gives a Parquet column of lists as an array of arrays."""
     return column.dtype.hasobject and len(column) > 0 and isinstance(column[0], np.ndarray | list)
+
+
+def _column(column: Array, port: Port) -> Array:
+    """Make each row of a column of lists, however deeply they nest, one array."""
+    if column.dtype.hasobject and column.ndim > 1 and port.dtype != "object":
+        column = np.fromiter(column, object, len(column))
+    if not _holds_lists(column):
+        return column
+    try:
+        return np.fromiter((_row(row, port) for row in column), object, len(column))
+    except ValueError as error:
+        raise InvalidValueError(
+            f'column "{port.name}" has a row with a null, or with lists of unequal lengths; '
+            "pad or drop it"
+        ) from error
+
+
+def _row(lists: Any, port: Port) -> Array:
+    row = _stacked(lists)
+    if row.size or not port.dtype:
+        return row
+    # An empty list does not show the type or the shape of what it would hold.
+    inner = [size if isinstance(size, int) else 0 for size in (port.shape or [])[1 + row.ndim :]]
+    return np.empty((*row.shape, *inner), element(port.dtype))
+
+
+def _stacked(lists: Any) -> Array:
+    if lists is None:
+        raise ValueError("null")
+    if isinstance(lists, np.ndarray) and not lists.dtype.hasobject:
+        return lists
+    if len(lists) and (lists[0] is None or isinstance(lists[0], np.ndarray | list)):
+        return np.stack([*map(_stacked, lists)])
+    return np.asarray(lists)
 
 
 def _rows_by_shape(columns: Mapping[str, Array]) -> list[list[int]]:

@@ -110,7 +110,7 @@ def test_the_file_is_the_same_from_every_target_and_runs_on_each(name, path):
             same(octavo.InferenceSession(contents).run(None, feeds), expected)
             octavo.pack(model, path, [feeds])
             assert path.read_bytes() == contents
-            octavo.pack(path, path)
+            octavo.pack(contents, path)
             assert path.read_bytes() == contents
 
 
@@ -229,7 +229,6 @@ class TestVersion1:
             for source in (file, path)
         )
         assert old and all(new.get(key, stored) == stored for key, stored in old.items())
-        assert "byte-panels" not in {layout for _, layout in new}
 
 
 def test_an_onnx_file_is_told_by_its_contents(path):

@@ -5,10 +5,21 @@ import tracemalloc
 import ml_dtypes
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
+from onnx import numpy_helper
 from support.onnx_text import floats, parse
+from support.small_models import model_of
 
-from octavo.errors import FileAccessError, InvalidModelError, InvalidTypeError, MissingFileError
+import octavo
+from octavo.errors import (
+    FileAccessError,
+    InvalidModelError,
+    InvalidTypeError,
+    MissingFileError,
+    UnsupportedError,
+)
+from octavo.formats.onnx_document import read_document
 from octavo.formats.onnx_reader import read_onnx
 
 WEIGHT = floats(40, 30)
@@ -24,7 +35,7 @@ def weight_of(source):
 
 
 def save_external(folder, location="w.bin", **fields):
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     model = holding()
     tensor = model.graph.initializer[0]
     tensor.ClearField("raw_data")
@@ -183,3 +194,66 @@ def test_missing_external_data(tmp_path):
         read_onnx(path)
     with pytest.raises(InvalidModelError, match="by its path"):
         read_onnx(path.read_bytes())
+
+
+@pytest.fixture(params=["model", "data", "model data"])
+def hub_model(tmp_path, request):
+    """A model in a Hub cache, where the files that the parameter names are shared blobs."""
+    repository = tmp_path / "models--a--b"
+    path = save_external(repository / "snapshots" / "0" / "onnx")
+    path.with_name("w.bin").write_bytes(WEIGHT.tobytes())
+    (repository / "blobs").mkdir()
+    for role, file, digest in (("model", path, "ab"), ("data", path.with_name("w.bin"), "cd")):
+        file.rename(blob := repository / "blobs" / (digest * 32))
+        file.symlink_to(f"../../../blobs/{blob.name}")
+        if role in request.param:
+            (tmp_path / "blobs" / digest).mkdir(parents=True)
+            blob.rename(tmp_path / "blobs" / digest / blob.name)
+            blob.symlink_to(f"../../blobs/{digest}/{blob.name}")
+    (tmp_path / "blobs" / ".huggingface-shared-blobs").write_text("1\n")
+    return path
+
+
+def test_external_data_among_shared_blobs(hub_model):
+    np.testing.assert_array_equal(weight_of(hub_model), WEIGHT)
+    np.testing.assert_array_equal(read_document(hub_model).constants["w"].constant, WEIGHT)
+
+
+def test_a_hub_cache_is_no_way_out(hub_model, tmp_path):
+    (tmp_path / "blobs" / "ab").mkdir(exist_ok=True)
+    for private in (tmp_path / "blobs" / "ab" / "other", tmp_path / "token"):
+        private.write_bytes(WEIGHT.tobytes())
+    (blob := tmp_path / "models--a--b" / "blobs" / ("cd" * 32)).unlink()
+    blob.symlink_to("../../token")
+    for location in ("w.bin", "../../../../blobs/ab/other", "../../../../token"):
+        hub_model.write_bytes(save_external(tmp_path / "draft", location).read_bytes())
+        with pytest.raises(InvalidModelError, match="inside the model's folder"):
+            read_onnx(hub_model)
+
+
+def test_a_model_is_never_a_mix_of_two_versions(tmp_path):
+    (tmp_path / "w.bin").write_bytes(WEIGHT.tobytes())
+    weight = read_document(save_external(tmp_path)).constants["w"]
+    np.testing.assert_array_equal(weight.constant, WEIGHT)
+    (tmp_path / "w.bin").write_bytes(bytes(WEIGHT.nbytes + 1))
+    with pytest.raises(FileAccessError, match="changed while it was being read"):
+        weight.load()
+
+
+def test_an_ort_file_is_named_as_such(tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "model.ort")
+    model = model_of("g (float[2] x) => (float[2] y) { y = Relu(x) }")
+    onnxruntime.InferenceSession(model.SerializeToString(), options)
+    for source in (tmp_path / "model.ort", (tmp_path / "model.ort").read_bytes()):
+        with pytest.raises(UnsupportedError, match=r"own \.ort format"):
+            read_onnx(source)
+
+
+def test_of_two_initializers_with_one_name_the_last_counts():
+    model = model_of("g (float[1] x) => (float[1] y) { y = Add(x, w) }", w=np.float32([1]))
+    model.graph.initializer.append(numpy_helper.from_array(np.float32([2]), "w"))
+    for runtime in (onnxruntime, octavo):
+        session = runtime.InferenceSession(model.SerializeToString())
+        assert session.run(None, {"x": np.float32([0])})[0] == 2
+    assert read_document(model).constants["w"].constant == 2

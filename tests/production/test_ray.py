@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -60,7 +61,7 @@ def test_a_parquet_folder_goes_through_a_local_ray(tmp_path):
     import pyarrow.parquet
 
     rng = np.random.default_rng(0)
-    table, w = rng.standard_normal((50, 8), np.float32), rng.standard_normal((8, 4), np.float32)
+    table, w = rng.standard_normal((50_000, 8), np.float32), rng.standard_normal((8, 4), np.float32)
     octavo.pack(model_of(MODEL, table=table, w=w, one=[1]), tmp_path / "model.octavo")
     ids = [rng.integers(0, 50, 5 if row < 40 else rng.integers(1, 6)) for row in range(80)]
     weights = rng.standard_normal(80, np.float32)
@@ -85,3 +86,39 @@ def test_a_parquet_folder_goes_through_a_local_ray(tmp_path):
         np.testing.assert_allclose(row["embedding"], table[own].sum(0) @ w, 1e-4, 1e-4)
         np.testing.assert_allclose(row["weighted"], own * weights[row["id"]], 1e-6)
         assert row["mapped"] and row["threads"] == min(2, default_threads())
+
+
+def predicted(text, rows, kind, monkeypatch):
+    """Run a predictor on the batch that Ray makes of a column, without a cluster."""
+    import pyarrow
+    import ray
+    from ray.data.block import BlockAccessor
+
+    from octavo.ray import Predictor
+
+    context = SimpleNamespace(get_assigned_resources=lambda: {"CPU": 1})
+    monkeypatch.setattr(ray, "get_runtime_context", lambda: context)
+    table = pyarrow.table({"x": pyarrow.array(rows, kind(pyarrow, pyarrow.list_))})
+    batch = BlockAccessor.for_block(table).to_batch_format("numpy")
+    return [row.tolist() for row in Predictor(model_of(text))(batch)["y"]]
+
+
+@pytest.mark.parametrize(
+    ("shape", "rows", "kind"),
+    [
+        ("float[N, 1, 2]", [[[1, 2]], [[3, 4]]], lambda pa, of: of(of(pa.float32(), 2), 1)),
+        ("int8[N, T, 2]", [[[1, 2]], [], [[3, 4], [5, 6]]], lambda pa, of: of(of(pa.int8()))),
+        ("int64[N, A, B, C]", [[[[1], [2]]], [[[3, 4]]]], lambda pa, of: of(of(of(pa.int64())))),
+        ("string[N, A, B]", [[["a", "b"]], [["c"], ["d"]]], lambda pa, of: of(of(pa.string()))),
+    ],
+)
+def test_columns_of_nested_lists(shape, rows, kind, monkeypatch):
+    text = f"g ({shape} x) => ({shape} y) {{ y = Identity(x) }}"
+    assert predicted(text, rows, kind, monkeypatch) == rows
+
+
+@pytest.mark.parametrize("rows", [[[[1], [2, 3]]], [[[1]], None], [None, [[1]]], [[[1], None]]])
+def test_a_row_that_is_no_array_is_refused(rows, monkeypatch):
+    text = "g (int8[N, A, B] x) => (int8[N, A, B] y) { y = Identity(x) }"
+    with pytest.raises(octavo.OctavoError, match='"x"'):
+        predicted(text, rows, lambda pa, of: of(of(pa.int8())), monkeypatch)

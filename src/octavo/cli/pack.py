@@ -9,6 +9,7 @@ import octavo
 from octavo.cli import options
 from octavo.cli.feeds import load_feeds
 from octavo.cli.terminal import print_json, say, working
+from octavo.files import has_extension, refuse_overwrite
 from octavo.units import file_size
 
 
@@ -40,8 +41,9 @@ def pack(
     if destination and output:
         raise typer.BadParameter("name the file to write only once", param_hint="--output")
     path = destination or output or model.parent / f"{model.stem}.octavo"
-    if path.suffix == ".onnx":
+    if has_extension(path, ".onnx"):
         raise typer.BadParameter(f"{path} would not be an ONNX file; end its name with .octavo")
+    refuse_overwrite(path, [inputs])
     with working("Packing"):
         samples = []
         if inputs:

@@ -11,6 +11,7 @@ import octavo
 from octavo.cli import options
 from octavo.cli.feeds import describe_feeds, load_feeds
 from octavo.cli.terminal import print_json, print_table, say, shape_text, working
+from octavo.files import refuse_overwrite
 
 if TYPE_CHECKING:
     from octavo.dtypes.elements import Array
@@ -41,6 +42,8 @@ def run(
         working("Running"),
         octavo.InferenceSession(model, threads=threads, fuse=not unfused) as session,
     ):
+        if output:
+            refuse_overwrite(output, [*session.files, inputs])
         feeds = load_feeds(session, inputs, dims)
         names = [port.name for port in session.get_outputs()]
         results = dict(zip(names, session.run(None, feeds), strict=True))

@@ -76,10 +76,16 @@ class PlanCache:
         return stage, plan
 
     def _compile(self, graph: Graph, input_types: Types, target: Target) -> tuple[Stage, Plan]:
+        self._confirm()
+        try:
+            return compile_plan(graph, input_types, target)
+        finally:
+            self._confirm()  # Nothing may be cached if the model's file changed meanwhile.
+
+    def _confirm(self) -> None:
         self.is_unsound = True
         self._identity.confirm()
         self.is_unsound = False
-        return compile_plan(graph, input_types, target)
 
 
 def compile_plan(graph: Graph, input_types: Types, target: Target) -> tuple[Stage, Plan]:

@@ -9,8 +9,8 @@ from __future__ import annotations
 import io
 import json
 import math
-import mmap
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -18,7 +18,8 @@ import numpy as np
 from octavo.dtypes.bit_fields import BITS, pack_bits, packed_size, unpack_bits
 from octavo.dtypes.elements import ANY, MOST_AXES, Array, element, name_of
 from octavo.errors import InvalidModelError, InvalidTypeError, InvalidValueError, UnsupportedError
-from octavo.files import FilePath, opened, refuse_pointer, replacing
+from octavo.files import FilePath, Stamp, opened, refuse_pointer, replacing, stamp_of
+from octavo.formats.mapping import MappedFile, contents_of, unchanged
 
 ALIGNMENT = 64
 HEADER_LIMIT = 100_000_000  # The safetensors library's.
@@ -70,12 +71,17 @@ class Entry(NamedTuple):
 
 
 class Container(NamedTuple):
-    """`header` is the file's JSON text, and `data` is all that follows it."""
+    """`header` is the file's JSON text, and `data` is all that follows it.
+
+    Unless `mapped` is None, the entries are views of it, and each use of them must be bracketed.
+    """
 
     entries: dict[str, Entry]
     metadata: dict[str, str]
     header: bytes
     data: memoryview
+    mapped: MappedFile | None = None
+    stamp: Stamp | None = None
 
 
 def write_container(
@@ -143,14 +149,22 @@ def compact_json(data: Any) -> str:
     return json.dumps(data, separators=(",", ":"), default=_text)
 
 
-def read_container(source: FilePath | bytes, role: str = "the file") -> Container:
+def read_container(source: FilePath | bytes | memoryview, role: str = "the file") -> Container:
     """Map a file, or take its contents, and check that the entries cover its data exactly."""
-    if isinstance(source, bytes):
-        return _parse(io.BytesIO(source), role, memoryview(source))
+    if isinstance(source, bytes | memoryview):
+        return _parse(role, memoryview(source))
     with opened(source, role) as file:
-        empty = not file.read(1)
-        contents = b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        return _parse(file, f'{role} "{source}"', memoryview(contents))
+        label = f'{role} "{source}"'
+        contents, mapped = contents_of(file, label)
+        return _parse(label, contents)._replace(mapped=mapped, stamp=stamp_of(file.fileno()))
+
+
+@contextmanager
+def opened_container(source: FilePath | bytes) -> Iterator[Container]:
+    """Give a container to copy from, and raise afterwards if its file changed meanwhile."""
+    container = read_container(source)
+    with unchanged(container.mapped):
+        yield container
 
 
 def is_container(start: bytes) -> bool:
@@ -170,8 +184,8 @@ def is_shape(sizes: Any) -> bool:
     return total < 2**59
 
 
-def _parse(file: BinaryIO, label: str, contents: memoryview) -> Container:
-    refuse_pointer(file, label)
+def _parse(label: str, contents: memoryview) -> Container:
+    refuse_pointer(io.BytesIO(contents[:64]), label)
     if not is_container(bytes(contents[:9])):
         raise InvalidModelError(f"{label} is {'not a safetensors file' if contents else 'empty'}")
     if (length := int.from_bytes(contents[:8], "little")) > HEADER_LIMIT:

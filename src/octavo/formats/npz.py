@@ -12,7 +12,7 @@ import numpy as np
 
 from octavo.dtypes.elements import Array, element, is_float, is_integer
 from octavo.errors import InvalidValueError, OctavoError, TooLargeError
-from octavo.files import opened, replacing
+from octavo.files import has_extension, opened, replacing
 from octavo.graph.model import Port
 
 _ARCHIVE, _ONE_ARRAY = b"PK", b"\x93N"
@@ -94,7 +94,7 @@ def _converted_all(arrays: Mapping[str, Array], ports: Sequence[Port]) -> dict[s
 def write_outputs(path: Path, outputs: Mapping[str, Any]) -> None:
     """Write an .npz file, or an .npy file if it is named so, that `np.load` opens as it is."""
     arrays = {name: _portable(array) for name, array in flattened(outputs)}
-    if path.suffix == ".npy":
+    if has_extension(path, ".npy"):
         if len(arrays) != 1:
             raise InvalidValueError(
                 f"{path} can hold one array, but there are {len(arrays)}; name an .npz file"
@@ -130,7 +130,7 @@ def _streams(path: Path) -> Iterator[dict[str, IO[bytes]]]:
                 yield {"arr_0": file}
             elif signature == _ARCHIVE:
                 archive = stack.enter_context(zipfile.ZipFile(file))
-                members = (name for name in archive.namelist() if name.endswith(".npy"))
+                members = (name for name in archive.namelist() if name.lower().endswith(".npy"))
                 yield {name[:-4]: stack.enter_context(archive.open(name)) for name in members}
             else:
                 raise ValueError("it is not an .npz or .npy file")

@@ -15,7 +15,6 @@ from octavo.ops.core.interpreter import blaming
 from octavo.ops.upgrade.rewrites import NEWEST_OPSET, check_upgraded
 
 _OPERANDS = {
-    "byte-panels": [["int8"], ["uint8"]],
     "byte-panels-2": [["int8"], ["uint8"]],
     "float-panels": [["float32"]],
     "nibble-panels": [["uint8", "float32", *points] for points in ([], ["uint8"], ["float32"])],
@@ -81,7 +80,10 @@ def _check_scopes(graphs: Sequence[Graph]) -> None:
 
 def _check_packing(packing: Packing, array: Any) -> None:
     if packing.layout not in _OPERANDS:
-        raise UnsupportedError(f"the weight layout {packing.layout!r} is not known; upgrade octavo")
+        raise UnsupportedError(
+            f"the weight layout {packing.layout!r} is not known; "
+            "upgrade octavo, or pack the ONNX model again"
+        )
     problem = f"the packed weight {packing.sources[0].value.name!r} does not fit its layout"
     _require(all(map(_moves_are_sound, packing.sources)), problem)
     dtypes, shapes = zip(*(source.types()[-1] for source in packing.sources), strict=True)

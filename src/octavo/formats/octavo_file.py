@@ -7,12 +7,13 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
-from functools import cache
+from functools import cache, partial
 from typing import Any, BinaryIO, NamedTuple
 
 from octavo.dtypes.elements import Array, element, name_of
-from octavo.errors import InvalidModelError, UnsupportedError
-from octavo.files import FilePath
+from octavo.errors import InvalidModelError, OctavoError, UnsupportedError
+from octavo.files import FilePath, Stamp
+from octavo.formats import file_facts
 from octavo.formats.container import (
     Container,
     compact_json,
@@ -22,6 +23,7 @@ from octavo.formats.container import (
     stored_bytes,
 )
 from octavo.formats.graph_json import Decoder, Encoder
+from octavo.formats.mapping import MappedFile, unchanged
 from octavo.formats.packed_weights import RECOVERABLE, Packed, Packing, Source
 from octavo.graph.model import SPELLINGS, Model, Port, Provenance
 from octavo.graph.nodes import TensorType, Value
@@ -35,13 +37,15 @@ _SHARED_BYTES = 256
 class Identity(NamedTuple):
     """What lets plans for a model be cached: a digest of its contents, and numbers for its values.
 
-    A file states its own digest. `confirm` raises unless the model is sound and has that digest. It
-    reads every weight, so it is called only when no plan shows that this has been done before.
+    `confirm` raises unless the model is sound and its weights are still those of the digest. It
+    checks every node, so it is called only when no plan shows that this has been done before, and
+    again before a plan is stored. Each use of weights that are `mapped` must be bracketed.
     """
 
     digest: str
     values: Sequence[Value]
     confirm: Callable[[], None] = lambda: None
+    mapped: MappedFile | None = None
 
 
 def identify(model: Model) -> Identity:
@@ -66,31 +70,60 @@ def dump_octavo(model: Model, file: BinaryIO) -> None:
 
 
 def read_octavo(source: FilePath | bytes) -> tuple[Model, Identity]:
-    """Map a file. Only its ports may be relied on until its identity has been confirmed."""
+    """Map a file and check its weights. Its graph is sound only once it is confirmed."""
     label = "the model" if isinstance(source, bytes) else f'"{source}"'
+    settled = None if isinstance(source, bytes) else file_facts.settled_stamp(source)
     container = read_container(source, "the model file")
+    stamp = settled if settled == container.stamp else None
     if _MODEL_KEY not in container.metadata:
         raise InvalidModelError(f"{label} holds tensors, not a model; open it with octavo.load")
-    with _damaged(label):
+    mapped, digest = container.mapped, _digest([container.header])
+    with unchanged(mapped), _damaged(label):
         if (version := int(container.metadata[_VERSION_KEY])) > VERSION:
             raise UnsupportedError(
                 f"{label} has format version {version}, but this octavo reads up to version "
                 f"{VERSION}; upgrade octavo, or pack the ONNX model again"
             )
-        description = json.loads(container.metadata[_MODEL_KEY])
-        model, values = _model(description, container)
+        if version < 1 or not _matches_checksum(container, digest, stamp):
+            raise ValueError("it does not match its checksum; download or pack it again")
+        description = container.metadata[_MODEL_KEY]
+        model, values = _model(json.loads(description), container)
+    if mapped:
+        mapped.is_intact = partial(_is_intact, digest)
 
     @cache
-    def confirm() -> None:
+    def check_graph() -> None:
         from octavo.formats.octavo_checks import check_model
 
         with _damaged(label):
-            stored = (entry.data for entry in container.entries.values())
-            if version < 1 or _digest(stored) != container.metadata[_DIGEST_KEY]:
-                raise ValueError("it does not match its checksum; download or pack it again")
-            check_model(json.loads(container.metadata[_MODEL_KEY]), values)
+            check_model(json.loads(description), values)
 
-    return model, Identity(_digest([container.header]), values, confirm)
+    def confirm() -> None:
+        with unchanged(mapped):
+            check_graph()
+
+    return model, Identity(digest, values, confirm, mapped)
+
+
+def _matches_checksum(container: Container, header_digest: str, stamp: Stamp | None) -> bool:
+    """Hash the weights, unless a file with this settled stamp has passed before."""
+    question = f"intact {header_digest}"
+    if stamp and file_facts.recall(question, [stamp]):
+        return True
+    stored = (entry.data for entry in container.entries.values())
+    matches = _digest(stored) == container.metadata[_DIGEST_KEY]
+    if stamp and matches:
+        file_facts.remember(question, [stamp], b"yes")
+    return matches
+
+
+def _is_intact(header_digest: str, contents: memoryview) -> bool:
+    try:
+        container = read_container(contents)
+    except OctavoError:
+        return False
+    same_header = _digest([container.header]) == header_digest
+    return same_header and _matches_checksum(container, header_digest, None)
 
 
 def _digest(parts: Iterable[Any]) -> str:
@@ -166,9 +199,9 @@ def _model(description: dict[str, Any], container: Container) -> tuple[Model, li
         # Strings are parsed, and codes narrower than their bytes are checked, only once.
         plain = value.dtype.kind in "iuf" and value.dtype.isbuiltin == 1
         value.load = entry.array if plain else cache(entry.array)
-    decoder = Decoder(values, lambda name: entries[name].array())
+    decoder = Decoder(values, lambda name: _detached(entries[name].array()))
     for record in description["packed"]:
-        _attach(record, decoder)
+        _attach(record, decoder, entries[record["tensor"]].array())
     decoder.nodes(description["nodes"])
     model = Model(
         decoder.graph(description["graph"]),
@@ -184,7 +217,14 @@ def _model(description: dict[str, Any], container: Container) -> tuple[Model, li
     return model, values
 
 
-def _attach(record: dict[str, Any], decoder: Decoder) -> None:
+def _detached(attribute: Array) -> Array:
+    """Copy it, since nodes outlive the session that lets go of the mapping."""
+    copy = attribute.copy()
+    copy.flags.writeable = False
+    return copy
+
+
+def _attach(record: dict[str, Any], decoder: Decoder, array: Array) -> None:
     sources = []
     for source in record["sources"]:
         value = decoder.values[source["value"]]
@@ -194,7 +234,6 @@ def _attach(record: dict[str, Any], decoder: Decoder) -> None:
         value.type = known
         sources.append(Source(value, decoder.attribute(source["moves"])))
     packing = Packing(record["layout"], record["fields"], tuple(sources))
-    array = decoder.fetch(record["tensor"])
     for position, (value, _) in enumerate(sources[:RECOVERABLE]):
         if position == 0 or not value.load:
             value.load = Packed(packing, array, position, value.load)

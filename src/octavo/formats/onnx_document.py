@@ -15,10 +15,11 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto,
 
 from octavo.dtypes.elements import from_onnx
 from octavo.errors import InvalidModelError
+from octavo.formats.onnx_external import ModelFiles
 from octavo.formats.onnx_file import locate
 from octavo.formats.onnx_order import bodies_of, check_expansion, functions_of, in_order
-from octavo.formats.onnx_reader import Source, checked_source, read_parsed
-from octavo.formats.onnx_tensors import read_tensor
+from octavo.formats.onnx_reader import Source, checked_source, files_for, read_parsed
+from octavo.formats.onnx_tensors import external_fields, read_tensor
 from octavo.graph.model import Model, check_depth
 from octavo.graph.nodes import TensorType, Value, constant
 
@@ -42,7 +43,7 @@ class Document:
     def model(self) -> Model:
         """Return a model to run, which shares the constants."""
         given = {name: Value(name, v.type, v.load) for name, v in self.constants.items()}
-        return read_parsed(self.proto, {}, next(iter(self.files), None), given)
+        return read_parsed(self.proto, {}, ModelFiles(*self.files[:1]), given)
 
 
 def graphs_in(graph: GraphProto, depth: int = 0) -> Iterator[GraphProto]:
@@ -64,8 +65,9 @@ def set_nodes(graph: GraphProto, nodes: list[NodeProto]) -> None:
 def read_document(source: Source) -> Document:
     """Read a model from a path, from bytes or from a message, which is left as it was."""
     source = checked_source(source)
-    proto = deepcopy(source) if isinstance(source, ModelProto) else locate(source)
-    hoister = _Hoister(source if isinstance(source, Path) else None)
+    files = files_for(source)
+    proto = deepcopy(source) if isinstance(source, ModelProto) else locate(source, files)
+    hoister = _Hoister(files)
     if proto.functions:
         check_expansion(proto.graph, functions_of(proto))
         try:
@@ -86,9 +88,9 @@ def read_document(source: Source) -> Document:
 class _Hoister:
     """Takes the constants out of a graph and its bodies, renaming what bodies have in common."""
 
-    def __init__(self, path: Path | None) -> None:
-        self.path = path
-        self.files = dict.fromkeys([path] if path else [])
+    def __init__(self, source: ModelFiles) -> None:
+        self.source = source
+        self.files = dict.fromkeys([source.path] if source.path else [])
         self.constants: dict[str, Value] = {}
         self.taken: set[str] = set()
 
@@ -101,7 +103,7 @@ class _Hoister:
         names = (outer or {}) | {name: self.unique(name) for name in dict.fromkeys(own)}
         for item in (*graph.input, *graph.output, *graph.value_info, *tensors):
             item.name = names.get(item.name, item.name)
-        for tensor in graph.initializer:
+        for tensor in {tensor.name: tensor for tensor in graph.initializer}.values():
             self.keep(tensor.name, tensor)
         graph.ClearField("initializer")
         kept = []
@@ -130,12 +132,10 @@ class _Hoister:
     def keep(self, name: str, tensor: TensorProto) -> None:
         if name in self.constants:
             raise InvalidModelError(f'"{name}" is defined twice')
-        if tensor.data_location != TensorProto.EXTERNAL or self.path is None:
-            self.constants[name] = constant(read_tensor(tensor, self.path), name)
+        if tensor.data_location != TensorProto.EXTERNAL or self.source.path is None:
+            self.constants[name] = constant(read_tensor(tensor, self.source), name)
             return
-        load = partial(read_tensor, deepcopy(tensor), self.path)
+        load = partial(read_tensor, deepcopy(tensor), self.source)
         known = TensorType(from_onnx(tensor.data_type), tuple(tensor.dims))
         self.constants[name] = Value(name, known, load)
-        for entry in tensor.external_data:
-            if entry.key == "location":
-                self.files[self.path.parent / entry.value] = None
+        self.files[self.source.find(external_fields(tensor), name)] = None

@@ -10,44 +10,38 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import GraphProto, ModelProto, TensorProto
 
 from octavo.dtypes.elements import Array
-from octavo.errors import InvalidModelError
-from octavo.files import opened, refuse_pointer
+from octavo.errors import InvalidModelError, UnsupportedError
+from octavo.files import refuse_pointer
+from octavo.formats.onnx_external import ModelFiles, read_bytes
 
 LARGE_BYTES = 1024
 _VARINT, _DELIMITED = 0, 2
 _FIXED_WIDTHS = {1: 8, 5: 4}
+_ORT_IDENTIFIER = b"ORTM"  # A FlatBuffers file has it after the offset of its root.
 _MODEL_FIELDS = ModelProto.DESCRIPTOR.fields_by_number
 
 
-def read_bytes(file: BinaryIO, count: int, label: str) -> Array:
-    buffer = np.empty(count, np.uint8)
-    if file.readinto(buffer) != count:  # type: ignore[attr-defined]
-        raise InvalidModelError(f"{label} is truncated; download or copy it again")
-    return buffer
-
-
-def parse(source: Path | bytes) -> tuple[ModelProto, dict[int, Array]]:
+def parse(source: Path | bytes, files: ModelFiles) -> tuple[ModelProto, dict[int, Array]]:
     """Return the model, and by position the bytes that were taken out of its initializers."""
     if isinstance(source, bytes):
         return _Splitter(io.BytesIO(source), "the model").split()
-    with opened(source, "the model file") as file:
+    with files.opened(source, "the model file") as file:
         return _Splitter(file, f'"{source}"').split()
 
 
-def locate(source: Path | bytes) -> ModelProto:
+def locate(source: Path | bytes, files: ModelFiles) -> ModelProto:
     """Return the model. Large initializers in a file are not read: they name it as external
     data."""
     if isinstance(source, bytes):
-        model, weights = parse(source)
+        model, weights = parse(source, files)
         for position in list(weights):
             model.graph.initializer[position].raw_data = weights.pop(position).tobytes()
         return model
-    with opened(source, "the model file") as file:
+    with files.opened(source, "the model file") as file:
         locator = _Locator(file, f'"{source}"')
         model, _ = locator.split()
     for position, (offset, length) in locator.places.items():
@@ -82,8 +76,13 @@ class _Splitter:
             raise InvalidModelError(f"{self.label} is empty")
         refuse_pointer(self.file, self.label)
         self.file.seek(0)
-        key = self.file.read(1)[0]
-        if key < 0x80 and key >> 3 not in _MODEL_FIELDS:
+        start = self.file.read(8)
+        if start[4:] == _ORT_IDENTIFIER:
+            raise UnsupportedError(
+                f"{self.label} is in ONNX Runtime's own .ort format, which octavo does not read; "
+                "open the .onnx file that it was converted from"
+            )
+        if (key := start[0]) < 0x80 and key >> 3 not in _MODEL_FIELDS:
             raise self.malformed()
         self.file.seek(0)
         try:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,6 +22,7 @@ from onnx import (
 from octavo.dtypes.elements import Array
 from octavo.errors import InvalidModelError, UnsupportedError
 from octavo.formats.onnx_atan2 import complete_atan2
+from octavo.formats.onnx_external import ModelFiles
 from octavo.formats.onnx_lengths import LENGTH_INPUTS, as_size
 from octavo.formats.onnx_order import check_expansion, check_size, functions_of, in_order
 from octavo.formats.onnx_ports import describe_type, empty_stack
@@ -58,9 +58,9 @@ class Scope:
 class GraphReader:
     """Reads one model's graph. `overridable` has the constants that a feed may replace."""
 
-    def __init__(self, model: ModelProto, path: Path | None) -> None:
+    def __init__(self, model: ModelProto, files: ModelFiles) -> None:
         self.model = model
-        self.path = path
+        self.files = files
         self.functions = functions_of(model)
         self.overridable: dict[Value, str] = {}
         self.unknown: set[str] = set()
@@ -85,11 +85,13 @@ class GraphReader:
         return graph
 
     def graph(self, proto: GraphProto, scope: Scope, weights: dict[int, Array]) -> Graph:
-        for position, tensor in enumerate(proto.initializer):
-            array = read_tensor(tensor, self.path, weights.pop(position, None))
-            self.define(scope, tensor.name, constant(array))
-        for sparse in proto.sparse_initializer:
-            self.define(scope, sparse.values.name, constant(read_sparse(sparse, self.path)))
+        arrays = {  # Of initializers with one name the last counts, as in ONNX Runtime.
+            tensor.name: read_tensor(tensor, self.files, weights.pop(position, None))
+            for position, tensor in enumerate(proto.initializer)
+        }
+        arrays |= {s.values.name: read_sparse(s, self.files) for s in proto.sparse_initializer}
+        for name, array in arrays.items():
+            self.define(scope, name, constant(array))
         initialized = set(scope.names)
         inputs = []
         for info in proto.input:
@@ -212,9 +214,9 @@ class GraphReader:
             case AttributeProto.STRINGS:
                 return tuple(text.decode() for text in attribute.strings)
             case AttributeProto.TENSOR:
-                return read_tensor(attribute.t, self.path)
+                return read_tensor(attribute.t, self.files)
             case AttributeProto.SPARSE_TENSOR:
-                return read_sparse(attribute.sparse_tensor, self.path)
+                return read_sparse(attribute.sparse_tensor, self.files)
             case AttributeProto.TYPE_PROTO:
                 return describe_type(attribute.tp)
         kind = AttributeProto.AttributeType.Name(attribute.type)

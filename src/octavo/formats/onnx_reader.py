@@ -9,6 +9,7 @@ from onnx import ModelProto
 
 from octavo.dtypes.elements import Array
 from octavo.errors import InvalidModelError, InvalidTypeError
+from octavo.formats.onnx_external import ModelFiles
 from octavo.formats.onnx_file import parse
 from octavo.formats.onnx_graph import GraphReader
 from octavo.formats.onnx_ports import read_port
@@ -32,18 +33,23 @@ def checked_source(source: Source) -> Path | bytes | ModelProto:
     return source
 
 
-def read_onnx(source: Source) -> Model:
+def files_for(source: Path | bytes | ModelProto) -> ModelFiles:
+    return ModelFiles(source if isinstance(source, Path) else None)
+
+
+def read_onnx(source: Source, files: ModelFiles | None = None) -> Model:
     """Read a model from a path, from bytes or from a message. It keeps no tie to its source."""
     source = checked_source(source)
-    proto, weights = (source, {}) if isinstance(source, ModelProto) else parse(source)
-    return read_parsed(proto, weights, source if isinstance(source, Path) else None, {})
+    files = files or files_for(source)
+    proto, weights = (source, {}) if isinstance(source, ModelProto) else parse(source, files)
+    return read_parsed(proto, weights, files, {})
 
 
 def read_parsed(
-    proto: ModelProto, weights: dict[int, Array], path: Path | None, given: Mapping[str, Value]
+    proto: ModelProto, weights: dict[int, Array], files: ModelFiles, given: Mapping[str, Value]
 ) -> Model:
     """`weights` are the bytes taken out of initializers; `given` stand in for further ones."""
-    reader = GraphReader(proto, path)
+    reader = GraphReader(proto, files)
     graph = reader.read(weights, given)
     ports = {info.name: read_port(info) for info in proto.graph.input}
     return Model(

@@ -10,7 +10,7 @@ from onnx import GraphProto, ModelProto, TensorProto, numpy_helper
 
 from octavo.dtypes.bit_fields import BITS, pack_bits
 from octavo.dtypes.elements import name_of, to_onnx
-from octavo.files import replacing
+from octavo.files import refuse_overwrite, replacing
 from octavo.formats.container import stored_bytes
 from octavo.formats.onnx_document import Document
 from octavo.formats.onnx_file import LARGE_BYTES, field_header, place_externally
@@ -39,9 +39,11 @@ def write_onnx(document: Document, path: Path) -> list[Path]:
     headers = {name: _inline_header(tensors[name], _size(value)) for name, value in large.items()}
     inline_bytes = sum(len(headers[name]) + _size(value) for name, value in large.items())
     data_path = path.with_name(f"{path.name}.data")
+    refuse_overwrite(path, document.files)
     with ExitStack() as stack:
         file = stack.enter_context(replacing(path))
         if proto.ByteSize() + inline_bytes > LARGEST_MESSAGE:
+            refuse_overwrite(data_path, document.files)
             data = stack.enter_context(replacing(data_path))
             for name, value in large.items():
                 data.write(bytes(-data.tell() % _ALIGNMENT))

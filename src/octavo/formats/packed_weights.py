@@ -9,7 +9,6 @@ import numpy as np
 
 from octavo.dtypes.bit_fields import unpack_bits
 from octavo.dtypes.elements import Array, Element, element, integer_limits, name_of
-from octavo.graph.dims import round_up
 from octavo.graph.nodes import Value
 
 # ("reshape", shape), ("transpose", order), ("cast", dtype) or ("fields", (bits, multiple)).
@@ -74,10 +73,7 @@ class Packing(NamedTuple):
 
     def size(self) -> Any:
         """How many bytes each matrix takes."""
-        layout = self.geometry()
-        if self.layout == "byte-panels":  # It differs from the current one only in its bounds.
-            return round_up(layout.bounds_at + 3 * round_up(layout.depth, 32), 64)
-        return layout.size
+        return self.geometry().size
 
     def recover(self, packed: Array, position: int) -> Array:
         """Return the constant of one of the sources."""

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import gc
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from octavo.errors import ClosedError, InvalidTypeError, InvalidValueError
+from octavo.formats.mapping import unchanged
+from octavo.formats.octavo_file import Identity
 from octavo.graph.model import Port, Provenance
 from octavo.graph.nodes import Graph, Node, Value
 from octavo.jit.cache import lock
@@ -47,7 +51,7 @@ class InferenceSession:
 
     `model` is the path or the bytes of an ONNX or `.octavo` file, or an `onnx.ModelProto`.
     `threads` takes precedence over the count in `sess_options`. With `fuse=False` the graph runs
-    node by node on the operators' definitions.
+    node by node on the operators' definitions. `files` are those that the model was read from.
     """
 
     def __init__(
@@ -74,7 +78,8 @@ class InferenceSession:
             fuse and options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
         )
         self._loaded = load(source)
-        self._model = self._loaded.model
+        self._model, self._mapped = self._loaded.model, self._loaded.identity.mapped
+        self.files: tuple[Path, ...] = self._loaded.files
         self._release = weakref.finalize(self, release, self._loaded.identity.values)
         self._release.atexit = False
         self._inputs = [_resized(port, options.dimension_overrides) for port in self._model.inputs]
@@ -82,7 +87,8 @@ class InferenceSession:
         self._positions = {port.name: i for i, port in enumerate(self._model.outputs)}
         self._output_names = [port.name for port in self._model.outputs]
         self._overriding: dict[tuple[Value, ...], Engine] = {}
-        self._engine: Engine | None = self._open(self._model.graph, self._inputs)
+        with unchanged(self._mapped):
+            self._engine: Engine | None = self._open(self._model.graph, self._inputs)
 
     def run(
         self,
@@ -91,7 +97,7 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[Any]:
         """Return the named outputs, or all of them if `output_names` is None or empty."""
-        engine = self._engine or refuse_closed()
+        mapped, engine = self._mapped, self._engine or refuse_closed()
         if run_options is not None and run_options.terminate:
             raise ClosedError("the run was cancelled: RunOptions.terminate is set")
         selected = None
@@ -100,11 +106,16 @@ class InferenceSession:
         ):
             selected = self._select(output_names)
         outputs = None
-        if type(input_feed) is dict and len(input_feed) == len(self._input_names):
-            outputs = engine.run_if_planned([*map(input_feed.get, self._input_names)])
-        if outputs is None:
-            engine, inputs = self._prepare(engine, input_feed)
-            outputs = engine.run(inputs)
+        stamp = mapped and mapped.begin()  # This is `unchanged`, without a microsecond of its own.
+        try:
+            if type(input_feed) is dict and len(input_feed) == len(self._input_names):
+                outputs = engine.run_if_planned([*map(input_feed.get, self._input_names)])
+            if outputs is None:
+                engine, inputs = self._prepare(engine, input_feed)
+                outputs = engine.run(inputs)
+        finally:
+            if mapped and stamp:
+                mapped.end(stamp)
         if not selected:
             return outputs
         return [fresh(outputs[i]) if repeated else outputs[i] for i, repeated in selected]
@@ -150,13 +161,15 @@ class InferenceSession:
         """Describe each step with its size on these feeds, and its median time over `runs`."""
         from octavo.engine.diagnostics.reports import profile
 
-        return profile(*self._program_for(input_feed), runs)
+        with unchanged(self._mapped):
+            return profile(*self._program_for(input_feed), runs)
 
     def check_steps(self, input_feed: Mapping[str, Any]) -> list[Agreement]:
         """Compare each fused step with the nodes that it replaces, on the values of a real run."""
         from octavo.engine.diagnostics.checking import check_steps
 
-        return check_steps(*self._program_for(input_feed))
+        with unchanged(self._mapped):
+            return check_steps(*self._program_for(input_feed))
 
     def invent_feeds(self, dims: Dims | None = None) -> dict[str, Any]:
         """Return plausible inputs. `dims` gives sizes of named dimensions, or shapes of inputs."""
@@ -171,14 +184,18 @@ class InferenceSession:
         """Put in the code cache, for any target, all that this session has had to compile."""
         from octavo.engine.ahead_of_time import compile_for
 
-        with lock:
+        with lock, unchanged(self._mapped):
             compile_for(named(target), self._program())
 
     def close(self) -> None:
-        """Release the weights and the working memory. Closing twice does no harm."""
+        """Release the weights, the file and the working memory. Closing twice does no harm."""
         with lock:
-            self._engine, self._overriding = None, {}
+            mapping = self._mapped and weakref.ref(self._mapped.contents.obj)
+            self._engine, self._overriding, self._mapped = None, {}, None
+            self._loaded = self._loaded._replace(identity=Identity("", ()))
             self._release()
+        if mapping and mapping() is not None:
+            gc.collect()  # The compiler's graphs have cycles, and views of the weights.
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._engine is None:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from octavo.engine.ahead_of_time import Compiled, pack_weights
 from octavo.engine.plan_cache import PlanCache
 from octavo.engine.program import Program
-from octavo.files import FilePath, replacing
+from octavo.files import FilePath, refuse_overwrite, replacing
+from octavo.formats.mapping import unchanged
 from octavo.formats.octavo_file import dump_octavo
 from octavo.session.feeds import checked_inputs, input_types
 from octavo.session.sources import Loaded, load, release
@@ -25,7 +26,8 @@ def pack(model: Source, path: FilePath, samples: Iterable[Mapping[str, Any]] = (
     """
     loaded = load(model)
     try:
-        with replacing(path) as file:
+        refuse_overwrite(path, loaded.files)
+        with replacing(path) as file, unchanged(loaded.identity.mapped):
             loaded.identity.confirm()
             seen = _stages_of(loaded, samples) if samples else []
             graph, types = loaded.model.graph, input_types(loaded.model.inputs)

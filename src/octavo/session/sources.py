@@ -29,7 +29,8 @@ class Reference(NamedTuple):
 class Loaded(NamedTuple):
     model: Model
     identity: Identity
-    reference: Reference | None
+    reference: Reference | None = None
+    files: tuple[Path, ...] = ()
 
     def portable(self) -> Reference | bytes:
         """Return what loads this model in another process, which shares a file that is mapped."""
@@ -53,14 +54,15 @@ def load(source: Source | Reference) -> Loaded:
         with opened(source, "the model file") as file:
             start = file.read(9)
         if is_container(start):
-            model, identity = read_octavo(source)
-            return Loaded(model, identity, Reference(Path(source).absolute(), identity.digest))
+            (model, identity), path = read_octavo(source), Path(source).absolute()
+            return Loaded(model, identity, Reference(path, identity.digest), (path,))
     elif isinstance(source, bytes | bytearray | memoryview) and is_container(bytes(source[:9])):
-        return Loaded(*read_octavo(bytes(source)), None)
-    from octavo.formats.onnx_reader import read_onnx
+        return Loaded(*read_octavo(bytes(source)))
+    from octavo.formats.onnx_reader import checked_source, files_for, read_onnx
 
-    model = read_onnx(source)
-    return Loaded(model, identify(model), None)
+    files = files_for(source := checked_source(source))
+    model = read_onnx(source, files)
+    return Loaded(model, identify(model), None, tuple(files.stamps))
 
 
 def release(values: Iterable[Value]) -> None:

@@ -1,0 +1,40 @@
+"""What reading a whole file has shown, kept in the code cache for as long as its stamp stays."""
+
+import hashlib
+import time
+from collections.abc import Iterable
+
+from octavo.files import FilePath, Stamp, stamp_of
+from octavo.jit import cache
+
+# Two writes within one tick of the file system's clock leave the same stamp. It ticks at least
+# every 16 ms, or every 2 s where it keeps whole seconds.
+_TICK, _SLOW_TICK = 20_000_000, 2_000_000_000
+
+
+def settled_stamp(path: FilePath) -> Stamp | None:
+    """Return a file's stamp if any later write will change it, after waiting one short tick if
+    that makes it so. Only what is read after this may be remembered."""
+    try:
+        stamp = stamp_of(path)
+    except (OSError, ValueError):  # Opening the file will say why.
+        return None
+    tick = _TICK if stamp.changed % 10**9 else _SLOW_TICK
+    # Windows gives the time of creation for `changed`. A time far ahead was set by a program.
+    now = time.time_ns()
+    latest = max(stamp.changed, stamp.modified if stamp.modified < now + _SLOW_TICK else 0)
+    if 0 < (wait := latest + tick - now) <= _TICK:
+        time.sleep(wait / 1e9)
+    return stamp if wait <= _TICK else None
+
+
+def recall(question: str, stamps: Iterable[Stamp]) -> bytes | None:
+    return cache.read(_key(question, stamps))
+
+
+def remember(question: str, stamps: Iterable[Stamp], answer: bytes) -> None:
+    cache.write(_key(question, stamps), answer)
+
+
+def _key(question: str, stamps: Iterable[Stamp]) -> str:
+    return hashlib.sha256(repr((question, *map(tuple, stamps))).encode()).hexdigest()[:32]
