@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _TENSOR_NAMES = """
+    int_repr per_channel_affine_float_qparams q_per_channel_axis q_per_channel_scales
+    q_per_channel_zero_points q_scale q_zero_point quantize_linear
     DType QScheme Tensor abs add all any arange argmax argmin argsort as_tensor avg_pool2d
     bfloat16 bincount bitwise_and bitwise_count bitwise_not bitwise_or bitwise_xor bool
     broadcast_to call_operator cat ceil clamp clip concat concatenate contiguous conv2d copy cos

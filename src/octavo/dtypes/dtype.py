@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import sys
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,16 @@ __all__ = [
 ]
 
 DTYPES: dict[str, DType] = {}
+
+
+@cache
+def hash_like_torch(name: str) -> int:
+    """Hash as PyTorch's object of this name does, so that a set of those finds an equal of ours.
+
+    PyTorch hashes by address, so it must be loaded, and a hash may never change. Octavo therefore
+    keys its own caches by name, which leaves the first hash to the caller's first set or dict.
+    """
+    return hash(getattr(sys.modules.get("torch"), name, name))
 
 
 class DType:
@@ -75,7 +86,8 @@ class DType:
         except InvalidTypeError:
             return False
 
-    __hash__ = object.__hash__
+    def __hash__(self) -> int:
+        return hash_like_torch(torch_name(self))
 
 
 def _integer(name: str, code: int, working: Any = None) -> DType:

@@ -4,7 +4,7 @@ from functools import cache
 from typing import Any
 
 from octavo.dtypes import dtype as types
-from octavo.dtypes.dtype import DType, as_dtype
+from octavo.dtypes.dtype import DTYPES, DType, as_dtype
 from octavo.errors import InvalidTypeError
 
 _WIDER = (types.int8, types.int16, types.int32, types.int64, types.float16, types.float32)
@@ -18,10 +18,13 @@ def promote_types(a: Any, b: Any) -> DType:
     return promoted(as_dtype(a), as_dtype(b))
 
 
-@cache
 def promoted(a: DType, b: DType) -> DType:
-    if a is b:
-        return a
+    return a if a is b else _promoted(a.name, b.name)
+
+
+@cache
+def _promoted(first: str, second: str) -> DType:
+    a, b = DTYPES[first], DTYPES[second]
     if a.is_quantized or b.is_quantized:
         return types.float32
     real = a.is_floating_point or b.is_floating_point

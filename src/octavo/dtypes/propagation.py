@@ -171,3 +171,14 @@ def joined(
         for arrays in zip(*pairs, strict=True)
     )
     return Quantization.of(given, zero_points, axis)
+
+
+def through_any_move(source: Quantization, shape: Shape, move: Move) -> Quantization:
+    """Carry parameters without fail: if neighbours share none, each element is its own block."""
+    if source.axis is None:
+        return source
+    coordinates = moved_coordinates(source, shape, move)
+    if parameters := carried(source, coordinates):
+        return parameters
+    given, zero_points = (array[coordinates] for array in (source.given, source.zero_points))
+    return Quantization.of(given, zero_points, given.ndim - 1, 1)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from octavo.dtypes.dtype import DTYPES, DType, as_dtype
+from octavo.dtypes.dtype import DTYPES, DType, as_dtype, hash_like_torch
 from octavo.dtypes.elements import Array
 from octavo.errors import InvalidAxisError, InvalidTypeError, InvalidValueError, OutOfRangeError
 
@@ -23,6 +23,7 @@ class QScheme(StrEnum):
     per_tensor_affine = "per_tensor_affine"
     per_channel_affine = "per_channel_affine"
     per_block_affine = "per_block_affine"
+    per_channel_affine_float_qparams = "per_channel_affine_float_qparams"
 
     def __eq__(self, other: object) -> bool:
         """A scheme equals its name, and PyTorch's scheme of that name."""
@@ -31,7 +32,8 @@ class QScheme(StrEnum):
     def __ne__(self, other: object) -> bool:
         return not self == other
 
-    __hash__ = str.__hash__
+    def __hash__(self) -> int:
+        return hash_like_torch(str(self))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -41,6 +43,7 @@ class Quantization:
     They are shaped as for ONNX's QuantizeLinear: one number if there is no `axis`, a vector along
     the axis, or, with a `block_size`, like the tensor with one entry for each block on the axis.
     `scales` are float32, which arithmetic uses, and `given` are the same before rounding.
+    `zero_points` have the integers' type, or are float32, as those of PyTorch's embeddings are.
     """
 
     given: Array
@@ -55,7 +58,13 @@ class Quantization:
     ) -> Quantization:
         given = np.asarray(given)
         scales = given.astype(np.float32, copy=False)
-        return cls(given, scales, np.asarray(zero_points), axis, block_size)
+        if (zero_points := np.asarray(zero_points)).dtype.kind == "f":
+            zero_points = zero_points.astype(np.float32, copy=False)
+        return cls(given, scales, zero_points, axis, block_size)
+
+    @property
+    def has_float_zero_points(self) -> bool:
+        return self.zero_points.dtype.kind == "f"
 
     @property
     def arrays(self) -> tuple[Array, Array, Array]:
@@ -65,7 +74,11 @@ class Quantization:
     def scheme(self) -> QScheme:
         if self.axis is None:
             return QScheme.per_tensor_affine
-        return QScheme.per_block_affine if self.block_size else QScheme.per_channel_affine
+        if self.block_size:
+            return QScheme.per_block_affine
+        if self.has_float_zero_points:
+            return QScheme.per_channel_affine_float_qparams
+        return QScheme.per_channel_affine
 
     def equals(self, other: Quantization) -> bool:
         return self is other or (
@@ -113,8 +126,9 @@ def blocks_shape(shape: Shape, axis: int, block_size: int) -> Shape:
 
 
 @lru_cache(maxsize=1024, typed=True)
-def per_tensor(scale: float, zero_point: int, dtype: DType) -> Quantization:
+def per_tensor(scale: float, zero_point: int, dtype_name: str) -> Quantization:
     """Return the parameters for two Python numbers. Calls in a loop mostly repeat them."""
+    dtype = DTYPES[dtype_name]
     ordinary = type(zero_point) is int and dtype.min <= zero_point <= dtype.max
     if ordinary and type(scale) is float and _ROUNDS_TO_ZERO < scale < _ROUNDS_TO_INFINITY:
         given, rounded = np.array(scale, np.float64), np.array(scale, np.float32)
@@ -129,8 +143,13 @@ def checked(
     shape: Shape = (),
     axis: Any = None,
     block_size: int = 0,
+    *,
+    restoring: bool = False,
 ) -> Quantization:
-    """Check and copy the parameters for a tensor of this shape."""
+    """Check and copy the parameters for a tensor of this shape.
+
+    A single zero point is an integer, unless this is `restoring` one channel of a saved tensor.
+    """
     wanted: Shape = ()
     if (block_size := checked_integer(block_size, "block_size", least=0)) and axis is None:
         raise InvalidValueError("blocks lie along an axis; give axis as well as block_size")
@@ -143,7 +162,14 @@ def checked(
         if not _ROUNDS_TO_ZERO < end < _ROUNDS_TO_INFINITY:
             raise InvalidValueError(f"a scale must be finite and positive in float32, not {end}")
     points = np.zeros(wanted, np.int8) if zero_points is None else zero_points
-    points = _numbers(points, "zero point", "iu", wanted)
+    points = _numbers(
+        points, "zero point", "iu" if axis is None and not restoring else "iuf", wanted
+    )
+    if points.dtype.kind == "f" and points.size:
+        for end in _ends(points):
+            if not abs(end) < _ROUNDS_TO_INFINITY:
+                raise InvalidValueError(f"a zero point must be finite in float32, not {end}")
+        return Quantization.of(given, points.astype(np.float32, order="C"), axis, block_size)
     for end in _ends(points):
         if not dtype.min <= end <= dtype.max:
             raise OutOfRangeError(

@@ -2,6 +2,7 @@ import copy
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -200,5 +201,41 @@ q = oc.quantize_per_tensor([[1.0, 2.0]], 0.5, 0, oc.qint8)
 oc.save({{"q": oc.linear(q, q, scale=1.0)}}, {str(tmp_path / "q")!r})
 repr(oc.load({str(tmp_path / "q")!r})), repr(oc.quantize_per_block([1.0, 2.0], 2)), oc.bfloat16.max
 assert not {{"onnx", "ml_dtypes", "torch"}} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_pickles_of_the_first_release_load():
+    loaded = pickle.loads(Path(__file__).with_name("version_1.pickle").read_bytes())
+    x = np.linspace(-1, 1, 12).reshape(3, 4)
+    assert (loaded["uint64"].tolist(), loaded["int4"].tolist()) == ([2**64 - 1, 5], [-8, 7, 1])
+    assert_identical(loaded["per tensor"], oc.quantize_per_tensor(x, 0.01, 128, oc.quint8))
+    channels = oc.quantize_per_channel(x, [0.01, 0.02, 0.03], [0, 1, 2], 0, oc.qint8)
+    assert_identical(loaded["per channel"], channels)
+    assert_identical(loaded["per block"], oc.quantize_per_block(x, 2))
+    assert (loaded["dtype"], loaded["scheme"]) == (oc.qint8, oc.per_block_affine)
+
+
+def test_flipped_tensors_reach_pytorch(torch):
+    x = oc.arange(6).reshape(2, 3)
+    for flipped in (x.flip(), x[:, ::-1], x[:1][::-1], x.sort(descending=True), x[:0, ::-1]):
+        for convert in (torch.as_tensor, torch.from_dlpack, torch.asarray, oc.to_torch):
+            assert convert(flipped).tolist() == flipped.tolist()
+    with pytest.raises(BufferError, match="flipped"):
+        np.from_dlpack(x.flip(), copy=False)
+
+
+def test_dtypes_and_schemes_are_found_in_sets_of_pytorch_s(torch):
+    script = """
+import octavo as oc
+q = oc.quantize_per_tensor([[1.0]], 0.5, 0, oc.qint8)
+oc.linear(q, q, scale=1.0) + oc.quantize_per_block([1.0], 2) + oc.ones(1, oc.int8).sum()
+oc.add(q, oc.quantize_per_tensor_dynamic([[1.0]]), scale=1.0).relu().sigmoid(scale=1.0).q_scale()
+names = {oc.int16: "kept"}
+import torch
+assert names[oc.int16] == "kept"
+for name in ("qint8", "quint8", "int8", "int64", "float32", "per_tensor_affine"):
+    assert getattr(oc, name) in {getattr(torch, name)}, name
+assert {oc.quint4: 1}[torch.quint4x2]
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -379,3 +379,13 @@ def test_mistakes_are_octavo_errors_of_the_usual_kind(dtype, use, kind):
     with pytest.raises(kind) as caught:
         use(oc.ones(SHAPE, dtype))
     assert isinstance(caught.value, oc.OctavoError)
+
+
+@pytest.mark.parametrize("zero", [oc.tensor(0), np.array(0), oc.zeros(2, oc.int8)])
+def test_a_tensor_given_to_max_or_min_is_an_operand(zero):
+    x = oc.tensor([[-1, 2], [3, -4]])
+    assert oc.max(x, zero).tolist() == x.max(zero).tolist() == [[0, 2], [3, 0]]
+    assert oc.min(x, zero).tolist() == x.min(zero).tolist() == [[-1, 0], [0, -4]]
+    q = oc.quantize_per_tensor(x.astype(oc.float32), 1.0, 0, oc.qint8)
+    assert q.max(zero, scale=0.5).int_repr().tolist() == [[0, 4], [6, 0]]
+    assert x.max(np.int64(0)).tolist() == x.max(axis=oc.tensor(0)).tolist() == [3, 2]

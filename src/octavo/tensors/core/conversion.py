@@ -15,7 +15,7 @@ from octavo.errors import InvalidTypeError, InvalidValueError, OutOfRangeError
 from octavo.graph.primitives import cast
 from octavo.tensors.core.nibbles import Nibbles
 from octavo.tensors.core.numpy_errors import REFUSALS, refusal
-from octavo.tensors.core.tensor import Tensor, copied, make, method, stored, values_of
+from octavo.tensors.core.tensor import Tensor, copied, make, method, storage_of, stored, values_of
 from octavo.tensors.interop.pytorch import from_torch, is_torch_tensor
 
 __all__ = ["as_tensor", "tensor"]
@@ -137,10 +137,10 @@ def view(x: Tensor, dtype: Any, *sizes: int) -> Tensor:
         raise InvalidTypeError("view takes a dtype; use reshape to change the shape")
     dtype, data = plain_dtype(dtype), x._data
     if type(data) is Nibbles and dtype.bits == 4:
-        packed = _guarded(data.packed, x)
+        packed = _read_only(data.packed, x)
         return make(Nibbles(packed, dtype.working, data.geometry, data.offset), dtype)
     try:
-        data = _guarded(_bytes_of(data) if type(data) is Nibbles else data, x)
+        data = _read_only(_bytes_of(data) if type(data) is Nibbles else data, x)
         if dtype is types.bool and data.view(np.uint8).max(initial=0) > 1:
             raise InvalidValueError("only the bytes 0 and 1 are bool; compare with zero instead")
         if dtype.bits >= 8:
@@ -162,9 +162,9 @@ def _bytes_of(data: Nibbles) -> Array:
     return rows
 
 
-def _guarded(array: Array, owner: Tensor) -> Array:
-    """A write that a quantized tensor did not see would leave its packed weights out of date."""
+def _read_only(array: Array, owner: Tensor) -> Array:
+    """Lend a quantized tensor's integers, which its prepacked weights must follow."""
     if owner._quantization is not None:
-        array = array.view()
+        array = storage_of(owner).lend(owner._data, array)
         array.flags.writeable = False
     return array

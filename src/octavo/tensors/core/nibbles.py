@@ -78,7 +78,7 @@ class Nibbles:
     def unpack(self) -> Array:
         if not self.size:
             return np.empty(self.shape, self.dtype)
-        span = self._span()
+        span = self.span()
         if _is_sparse(self.size, span):
             return self._read(self._positions(lambda x: x))
         elements = self._within(span, self._extended(_split(self.packed[span])))
@@ -117,7 +117,7 @@ class Nibbles:
         # With an ellipsis, even one element is a view.
         chosen = self.geometry[key if any(item is ... for item in items) else (*items, ...)]
         target, key = (view, ...) if (view := self._view(chosen)) else (self, key)
-        if not chosen.size or _is_sparse(chosen.size, span := target._span()):
+        if not chosen.size or _is_sparse(chosen.size, span := target.span()):
             target._scatter(target._positions(lambda x: x[key]), values)
         else:
             halves = _split(self.packed[span])
@@ -139,7 +139,7 @@ class Nibbles:
         offset = self.offset + moved.ctypes.data - self.geometry.ctypes.data
         return Nibbles(self.packed, self.dtype, moved, offset)
 
-    def _span(self) -> slice:
+    def span(self) -> slice:
         """Return the bytes from the lowest that holds an element to the highest."""
         first = last = self.offset
         for length, stride in zip(self.shape, self.strides, strict=True):
@@ -163,10 +163,7 @@ class Nibbles:
             self.packed[places] = self.packed[places] & others | bits[chosen] << 4 * half
 
     def _positions(self, move: Move) -> Array:
-        positions = np.full(move(self.geometry).shape, self.offset)
-        for line, stride in zip(np.indices(self.shape, sparse=True), self.strides, strict=True):
-            positions += move(np.broadcast_to(line * stride, self.shape))
-        return positions
+        return element_addresses(self.offset, self.shape, self.strides, move)
 
     def _read(self, positions: Array) -> Array:
         halves = self.packed[positions >> 1] >> (positions << 2 & 4).astype(np.uint8)
@@ -179,6 +176,16 @@ class Nibbles:
             low_bits ^= 8
             low_bits -= 8
         return low_bits.view(self.dtype)
+
+
+def element_addresses(
+    start: int, shape: tuple[int, ...], strides: tuple[int, ...], move: Move
+) -> Array:
+    """Return where in a strided array each element is that a view or an index picks."""
+    addresses = np.array(move(np.broadcast_to(np.int64(start), shape)))
+    for line, stride in zip(np.indices(shape, sparse=True), strides, strict=True):
+        addresses += move(np.broadcast_to(line * stride, shape))
+    return addresses
 
 
 def _is_sparse(count: int, span: slice) -> bool:

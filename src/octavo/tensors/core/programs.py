@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,10 +14,8 @@ from octavo.graph.nodes import Graph, TensorType, Value, untyped
 
 if TYPE_CHECKING:
     from octavo.engine.program import Program
-    from octavo.runtime.binding import Binding
-    from octavo.runtime.executor import Executor
 
-# Builds the result, or a list of them, from a value for each input.
+# Builds the result, or a list of them, from a value for each input, whose dtype and rank are known.
 Build = Callable[..., Value | list[Value]]
 Attributes = tuple[tuple[str, Any], ...]
 # For each of the first inputs, the axes whose sizes are compiled in.
@@ -26,6 +24,19 @@ Types = tuple[tuple[Element, Shape], ...]
 
 # Shared plans outlive every tensor, so they keep no more working memory than this.
 _KEPT_BYTES = 1 << 20
+
+
+class Plan(NamedTuple):
+    """A compiled graph for inputs of certain shapes.
+
+    `run(inputs, outputs=None)` returns the outputs. `launch([*inputs, *outputs])` is quicker, and
+    takes only contiguous, aligned arrays. `shape` is that of the first output.
+    """
+
+    run: Callable[..., list[Array]]
+    launch: Callable[[Sequence[Array]], None]
+    shape: Shape
+
 
 _threads: int | None = None
 _on_new_threads: list[Callable[[], None]] = []
@@ -74,10 +85,10 @@ def compiled(
 ) -> Program:
     from octavo.engine.program import Program
 
-    inputs = [Value(f"input {i}") for i in range(len(kinds))]
+    hints = [TensorType(*kind) for kind in kinds]
+    inputs = [Value(f"input {i}", hint) for i, hint in enumerate(hints)]
     built = build(*inputs, **dict(attributes))
     graph = Graph(inputs, built if isinstance(built, list) else [built])
-    hints = [TensorType(*kind) for kind in kinds]
     return Program(graph, hints, get_num_threads(), constants=constants)
 
 
@@ -87,21 +98,21 @@ def _shared(build: Build, attributes: Attributes, kinds: Types) -> Program:
 
 
 @cached_plans
-def plan(
-    build: Build, attributes: Attributes, types: Types, fixed: Fixed = ()
-) -> tuple[Executor, Binding]:
+def plan(build: Build, attributes: Attributes, types: Types, fixed: Fixed = ()) -> Plan:
     """Return what runs a graph on inputs of these types. Contiguous arrays of the same sizes may
     stand in for them, whatever their shapes."""
-    executor, binding = selected(_shared(build, attributes, signature(types, fixed)), types)
-    executor.most_kept = _KEPT_BYTES
-    return executor, binding
+    return selected(_shared(build, attributes, signature(types, fixed)), types, _KEPT_BYTES)
 
 
-def selected(program: Program, types: Types) -> tuple[Executor, Binding]:
+def selected(program: Program, types: Types, kept_bytes: int | None = None) -> Plan:
     samples = [np.broadcast_to(np.zeros((), dtype), shape) for dtype, shape in types]
     variant, binding = program.select(samples)
     assert variant.rest is None, "the output's shape must follow from the inputs' shapes"
-    return variant.executor, binding
+    executor = variant.executor
+    if kept_bytes is not None:
+        executor.most_kept = kept_bytes
+    shape = tuple(binding.outputs[0][0])
+    return Plan(partial(executor.run, binding), partial(executor.launch, binding), shape)
 
 
 def types_of(arrays: Sequence[Array]) -> Types:
@@ -109,12 +120,11 @@ def types_of(arrays: Sequence[Array]) -> Types:
 
 
 def run_all(build: Build, *arrays: Array, fixed: Fixed = (), **attributes: Any) -> list[Array]:
-    executor, binding = plan(build, tuple(attributes.items()), types_of(arrays), fixed)
-    return executor.run(binding, arrays)
+    return plan(build, tuple(attributes.items()), types_of(arrays), fixed).run(arrays)
 
 
 def run(build: Build, *arrays: Array, fixed: Fixed = (), **attributes: Any) -> Array:
-    return run_all(build, *arrays, fixed=fixed, **attributes)[0]
+    return plan(build, tuple(attributes.items()), types_of(arrays), fixed).run(arrays)[0]
 
 
 def memory_order(array: Array) -> tuple[int, ...]:

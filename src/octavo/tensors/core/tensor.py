@@ -15,6 +15,7 @@ from octavo.dtypes.quantization import Quantization, Shape
 from octavo.errors import InvalidTypeError, InvalidValueError
 from octavo.tensors.core.codec import decode
 from octavo.tensors.core.nibbles import Nibbles
+from octavo.tensors.core.storage import Storage
 
 F = TypeVar("F", bound=Callable[..., Any])
 _new = object.__new__
@@ -24,16 +25,16 @@ class Tensor:
     """An array of any of Octavo's dtypes. Make one with `octavo.tensor`.
 
     `_data` is a NumPy array, or `Nibbles` for 4-bit types. A quantized tensor and its views share
-    `_packed`, the weights that products have prepared from them, which any write empties. Nothing
-    here refers back to the tensor, so its memory goes with its last reference.
+    a `_storage`, which is made when first needed. Nothing here keeps the tensor alive, so its
+    memory goes with its last reference.
     """
 
-    __slots__ = ("__weakref__", "_data", "_dtype", "_packed", "_quantization")
+    __slots__ = ("__weakref__", "_data", "_dtype", "_quantization", "_storage")
 
     _data: Any
     _dtype: DType
     _quantization: Quantization | None
-    _packed: dict[Any, Any]
+    _storage: Storage | None
 
     if TYPE_CHECKING:
 
@@ -149,17 +150,26 @@ class Tensor:
     __hash__ = object.__hash__
 
 
-def make(
-    data: Any,
-    dtype: DType,
-    quantization: Quantization | None = None,
-    packed: dict[Any, Any] | None = None,
-) -> Tensor:
-    """Wrap storage as it is."""
+def make(data: Any, dtype: DType, quantization: Quantization | None = None) -> Tensor:
+    """Wrap an array or `Nibbles` as it is. Quantized data must belong to nothing else."""
     made = _new(Tensor)
     made._data, made._dtype, made._quantization = data, dtype, quantization
     if quantization is not None:
-        made._packed = {} if packed is None else packed
+        made._storage = None
+    return made
+
+
+def storage_of(x: Tensor) -> Storage:
+    if x._storage is None:
+        x._storage = Storage(x)
+    return x._storage
+
+
+def quantized_view(x: Tensor, data: Any, quantization: Quantization) -> Tensor:
+    """Wrap data that lies in a quantized tensor's memory."""
+    made = make(data, x._dtype, quantization)
+    made._storage = storage_of(x)
+    made._storage.add_view(made)
     return made
 
 

@@ -54,6 +54,8 @@ def _array_ufunc(_: Tensor, ufunc: np.ufunc, use: str, *inputs: Any, **options: 
         return UFUNCS[ufunc](*inputs)
     if use == "at" and type(inputs[0]) is Tensor and not _shares(inputs[0]):
         raise InvalidTypeError(f"{ufunc.__name__}.at cannot write to {inputs[0].dtype.name}")
+    if use == "at" and type(inputs[0]) is Tensor and not inputs[0]._data.flags.writeable:
+        raise InvalidValueError("this view is read-only; copy it first")
     results = getattr(ufunc, use)(*_unwrapped(inputs), **_unwrapped(options))
     several = type(results) is tuple
     results = results if several else (results,)
@@ -71,8 +73,9 @@ def _is_wrappable(result: Any) -> bool:
 @method("__array_function__")
 def _array_function(_: Tensor, function: Any, types: Any, arguments: Any, options: Any) -> Any:
     """NumPy's other functions see the values, and return arrays."""
-    unwrapped = _unwrapped(arguments), _unwrapped(options)
-    return np.empty(0).__array_function__(function, (np.ndarray,), *unwrapped)
+    # A function that came here through `like=` has no dispatcher around it.
+    implementation = getattr(function, "_implementation", function)
+    return implementation(*_unwrapped(arguments), **_unwrapped(options))
 
 
 @method("__dlpack__")
@@ -80,7 +83,12 @@ def _dlpack(x: Tensor, **options: Any) -> Any:
     if not x._dtype.is_native:
         cure = ".dequantize() or .int_repr()" if x.is_quantized else ".to_torch() or .astype()"
         raise NotExportableError(f"{x._dtype.name} does not go through DLPack; use {cure}")
-    return x._data.__dlpack__(**options)
+    data = x._data
+    if min(data.strides, default=0) < 0:  # PyTorch aborts the process on a negative stride.
+        if options.get("copy") is False:
+            raise NotExportableError("a flipped tensor cannot be shared; call .contiguous() first")
+        data = data.copy()
+    return data.__dlpack__(**options)
 
 
 method("__dlpack_device__")(lambda x: _DLPACK_CPU)

@@ -10,14 +10,13 @@ import numpy as np
 
 from octavo.dtypes.dtype import DTYPES
 from octavo.dtypes.elements import Array
-from octavo.dtypes.quantization import checked_integer
+from octavo.dtypes.quantization import checked, checked_integer, quantized_form
 from octavo.errors import InvalidModelError, InvalidTypeError, InvalidValueError, UnsupportedError
 from octavo.files import FilePath
 from octavo.formats.container import Entry, compact_json, read_container, write_container
 from octavo.tensors.core.conversion import as_tensor
 from octavo.tensors.core.nibbles import Nibbles
-from octavo.tensors.core.tensor import Tensor, elements_of, make, stored
-from octavo.tensors.quantization.quantize import with_checked_parameters
+from octavo.tensors.core.tensor import Tensor, elements_of, make, stored, values_of
 
 __all__ = ["load", "save"]
 
@@ -61,12 +60,20 @@ def load(path: FilePath) -> dict[str, Tensor]:
             )
         for name, layout in described["quantized"].items():
             scales, zero_points = (tensors.pop(prefix + name) for prefix in _PARAMETERS)
-            tensors[name] = with_checked_parameters(tensors[name], scales, zero_points, **layout)
+            tensors[name] = _quantized(tensors[name], scales, zero_points, **layout)
     except KeyError as error:
         raise InvalidModelError(f"{label} is damaged: it lacks {error}") from error
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise InvalidModelError(f"{label} is damaged: {error}") from error
     return tensors
+
+
+def _quantized(
+    integers: Tensor, scales: Tensor, zero_points: Tensor, axis: int | None, block_size: int
+) -> Tensor:
+    dtype, layout = quantized_form(integers._dtype), (integers.shape, axis, block_size)
+    parameters = checked(values_of(scales), values_of(zero_points), dtype, *layout, restoring=True)
+    return make(integers._data, dtype, parameters)
 
 
 def _copied(name: str, entry: Entry) -> Tensor:

@@ -78,8 +78,8 @@ def _set(x: Tensor, key: Any, value: Any) -> None:
             x._data[key] = value
         else:
             x._data[key] = elements_for(x, key, value)
-            if x._quantization is not None:
-                x._packed.clear()
+            if x._quantization is not None and x._storage and x._storage.prepacked:
+                x._storage.record_write(x._data, key)
     except REFUSALS as error:
         raise refusal("assignment", error) from error
 
@@ -112,7 +112,7 @@ def elements_for(x: Tensor, key: Any, value: Any) -> Array:
     return encode(reals, parameters, x._dtype)
 
 
-@method("fill", "fill_", "copy_")
+@method("fill", "fill_")
 def _fill(x: Tensor, value: Any) -> Tensor:
     """Assign to every element."""
     x[...] = value

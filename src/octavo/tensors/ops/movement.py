@@ -13,7 +13,7 @@ from octavo.dtypes.quantization import Quantization
 from octavo.tensors.core.codec import decode
 from octavo.tensors.core.nibbles import Nibbles
 from octavo.tensors.core.numpy_errors import REFUSALS
-from octavo.tensors.core.tensor import Tensor, elements_of, make, values_of
+from octavo.tensors.core.tensor import Tensor, elements_of, make, quantized_view, values_of
 from octavo.tensors.ops.dispatch import OUTPUT_OPTIONS, Function, declare, dispatch, published
 
 # Finding one element's own parameters costs about as much as dequantizing this many in a row.
@@ -53,7 +53,7 @@ def with_parameters(x: Tensor, data: Any, parameters: Quantization) -> Tensor:
         if type(data) is Nibbles
         else np.may_share_memory(data, x._data)
     )
-    return make(data, x._dtype, parameters, x._packed if shares else None)
+    return quantized_view(x, data, parameters) if shares else make(data, x._dtype, parameters)
 
 
 def movement(operator: str = "", *, selects: bool = True) -> Callable[[Function], Function]:

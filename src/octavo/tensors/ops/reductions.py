@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from octavo.dtypes.elements import Array
 from octavo.tensors.core.tensor import Tensor, values_of, wrap
+from octavo.tensors.ops.arithmetic import maximum, minimum
 from octavo.tensors.ops.array_functions import by_order, computed, keeping_order
-from octavo.tensors.ops.dispatch import uniform
+from octavo.tensors.ops.dispatch import OPERATIONS, Function, dispatch, published, uniform
 
 __all__ = [
     *("sum", "prod", "mean", "var", "std", "min", "max", "argmin", "argmax", "any", "all"),
@@ -44,13 +46,35 @@ def std(x: Any, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> 
     return x.std(axis, ddof=ddof, keepdims=keepdims)
 
 
+def _is_tensor(argument: Any) -> bool:
+    return hasattr(argument, "shape") and not isinstance(argument, np.generic)
+
+
+def _or_elementwise(elementwise: Function) -> Callable[[Function], Function]:
+    """A tensor in the place of the axis is a second operand, as in PyTorch."""
+
+    def extend(reduction: Function) -> Function:
+        def call(x: Any, *arguments: Any, **options: Any) -> Any:
+            if len(arguments) == 1 and _is_tensor(arguments[0]):
+                return dispatch(OPERATIONS[elementwise.__name__], (x, *arguments), options)
+            return reduction(x, *arguments, **options)
+
+        return published(reduction, call)
+
+    return extend
+
+
+@_or_elementwise(minimum)
 @computed(quantized=keeping_order)
 def min(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """Return the smallest element along an axis. `min(a, b)` of two tensors is `minimum`."""
     return x.min(axis, keepdims=keepdims)
 
 
+@_or_elementwise(maximum)
 @computed(quantized=keeping_order)
 def max(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """Return the largest element along an axis. `max(a, b)` of two tensors is `maximum`."""
     return x.max(axis, keepdims=keepdims)
 
 

@@ -21,7 +21,7 @@ from octavo.ops.core.operands import check_choice
 from octavo.tensors.core.conversion import as_tensor, astype
 from octavo.tensors.core.numpy_errors import REFUSALS, refusal
 from octavo.tensors.core.programs import inverse, memory_order, one_operator, run
-from octavo.tensors.core.tensor import Tensor, elements_of, make, method, stored
+from octavo.tensors.core.tensor import Tensor, elements_of, make, method, quantized_view, stored
 from octavo.tensors.ops.array_functions import computed
 from octavo.tensors.ops.dispatch import OPERATIONS, declare, dispatch, uniform
 from octavo.tensors.ops.indexing import elements_for
@@ -83,7 +83,7 @@ def _permuted(x: Tensor, *axes: Any) -> Tensor:
     data = x._data.transpose(order)
     if x._quantization is None:
         return make(data, x._dtype)
-    return make(data, x._dtype, transposed(x._quantization, order), x._packed)
+    return quantized_view(x, data, transposed(x._quantization, order))
 
 
 @method("transpose", "permute")

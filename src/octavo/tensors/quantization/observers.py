@@ -1,4 +1,4 @@
-"""Choose the finest scales, and zero points, that cover some values and zero. NaN is ignored."""
+"""Min/max observers: the finest parameters that cover some values and zero. NaN is ignored."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from octavo.dtypes.dtype import DType
+from octavo.dtypes.dtype import DTYPES, DType
 from octavo.dtypes.elements import Array
 from octavo.dtypes.propagation import transposed
 from octavo.dtypes.quantization import Quantization, blocks_shape
@@ -21,15 +21,15 @@ Limits = tuple[int, int]
 _SMALLEST_NORMAL = 2.0**-126
 
 
-def covering_whole(values: Array, dtype: DType, limits: Limits) -> Quantization:
+def min_max_per_tensor(values: Array, dtype: DType, limits: Limits) -> Quantization:
     """For quint8 this is the arithmetic of DynamicQuantizeLinear."""
     flat = values.ravel("K") if values.size else np.zeros(1, FLOAT32)
-    scale, zero_point = run_all(_for_whole, flat, dtype=dtype, limits=limits)
+    scale, zero_point = run_all(_for_whole, flat, dtype=dtype.name, limits=limits)
     _require_finite(scale.item())
     return Quantization(scale, scale, zero_point)
 
 
-def covering_blocks(values: Array, dtype: DType, axis: int, block_size: int) -> Quantization:
+def min_max_per_block(values: Array, dtype: DType, axis: int, block_size: int) -> Quantization:
     """The zero points of a signed dtype are 0."""
     order = memory_order(values)
     values, axis = values.transpose(order), order.index(axis)
@@ -40,7 +40,7 @@ def covering_blocks(values: Array, dtype: DType, axis: int, block_size: int) -> 
     blocks = values.reshape(math.prod(shape[: axis + 1]), size, math.prod(shape[axis + 1 :]))
     scales, zero_points = (
         parameter.reshape(shape)
-        for parameter in run_all(_for_blocks, blocks, fixed=((1,),), dtype=dtype)
+        for parameter in run_all(_for_blocks, blocks, fixed=((1,),), dtype=dtype.name)
     )
     _require_finite(scales.max(initial=1))
     return transposed(Quantization(scales, scales, zero_points, axis, block_size), inverse(order))
@@ -53,25 +53,25 @@ def _require_finite(scale: float) -> None:
         )
 
 
-def _for_whole(x: Value, *, dtype: DType, limits: Limits) -> list[Value]:
+def _for_whole(x: Value, *, dtype: str, limits: Limits) -> list[Value]:
     extent = untyped("octavo.Extent", as_float32(x))
     above, below = (untyped("Gather", extent, constant(np.int64(side))) for side in (0, 1))
-    return _with_zero_point(above, below, dtype, limits)
+    return _with_zero_point(above, below, DTYPES[dtype], limits)
 
 
-def _for_blocks(blocks: Value, *, dtype: DType) -> list[Value]:
+def _for_blocks(blocks: Value, *, dtype: str) -> list[Value]:
     def reach(x: Value) -> Value:
         beyond_zero = untyped("Where", untyped("Greater", x, _number(0)), x, _number(0))
         return untyped("ReduceMax", beyond_zero, constant(np.array([-1])))
 
     x = as_float32(untyped("Transpose", blocks, perm=(0, 2, 1)))
     above, below = reach(x), reach(untyped("Neg", x))
-    if not dtype.is_signed:
-        return _with_zero_point(above, below, dtype, (dtype.min, dtype.max))
-    scale = _scale(untyped("Max", above, below), (above, dtype.max), (below, -dtype.min))
+    if not (target := DTYPES[dtype]).is_signed:
+        return _with_zero_point(above, below, target, (target.min, target.max))
+    scale = _scale(untyped("Max", above, below), (above, target.max), (below, -target.min))
     return [
         scale,
-        untyped("Expand", constant(np.zeros((), dtype.working)), untyped("Shape", scale)),
+        untyped("Expand", constant(np.zeros((), target.working)), untyped("Shape", scale)),
     ]
 
 
@@ -79,7 +79,7 @@ def _with_zero_point(above: Value, below: Value, dtype: DType, limits: Limits) -
     span = untyped("Add", above, below)
     scale = _scale(span, (span, limits[1] - limits[0]))
     low, high = (constant(np.array(end, dtype.working)) for end in limits)
-    zero_point = quantizing(untyped("Div", below, scale), _number(1), low, dtype=dtype)
+    zero_point = quantizing(untyped("Div", below, scale), _number(1), low, dtype=dtype.name)
     return [scale, untyped("Min", zero_point, high)]
 
 

@@ -33,15 +33,17 @@ from octavo.tensors.core.tensor import (
     values_of,
     wrap,
 )
-from octavo.tensors.quantization.observers import covering_blocks, covering_whole
+from octavo.tensors.quantization.observers import min_max_per_block, min_max_per_tensor
 
 __all__ = [
     *("dequantize", "from_int_repr", "is_quantized", "quantize_per_block"),
     *("quantize_per_channel", "quantize_per_tensor", "quantize_per_tensor_dynamic"),
     *("per_block_affine", "per_channel_affine", "per_tensor_affine"),
+    *("per_channel_affine_float_qparams", "int_repr", "q_scale", "q_zero_point", "quantize_linear"),
+    *("q_per_channel_axis", "q_per_channel_scales", "q_per_channel_zero_points"),
 ]
 
-per_tensor_affine, per_channel_affine, per_block_affine = QScheme
+per_tensor_affine, per_channel_affine, per_block_affine, per_channel_affine_float_qparams = QScheme
 
 _NUMBERS = (float, int, np.floating, np.integer)
 
@@ -53,13 +55,15 @@ def quantize_per_tensor(x: Any, scale: Any, zero_point: Any, dtype: Any) -> Tens
         values = _real_values(x)
     if type(dtype) is not DType or not dtype.is_quantized:
         dtype = quantized_dtype(dtype)
-    numbers = type(scale) is float and type(zero_point) is int
-    parameters = (per_tensor if numbers else scalar_parameters)(scale, zero_point, dtype)
+    if type(scale) is float and type(zero_point) is int:
+        parameters = per_tensor(scale, zero_point, dtype.name)
+    else:
+        parameters = scalar_parameters(scale, zero_point, dtype)
     return stored(encode(values, parameters, dtype), dtype, parameters)
 
 
 @method()
-def quantize_linear(x: Tensor, scale: Any, zero_point: Any, dtype: Any = types.quint8) -> Tensor:
+def quantize_linear(x: Any, scale: Any, zero_point: Any, dtype: Any = types.quint8) -> Tensor:
     """The same as `quantize_per_tensor`."""
     return quantize_per_tensor(x, scale, zero_point, dtype)
 
@@ -91,7 +95,7 @@ def quantize_per_block(
     if scales is not None:
         parameters = _checked(scales, zero_points, dtype, values.shape, axis, block_size)
     elif zero_points is None:
-        parameters = covering_blocks(values, dtype, axis, block_size)
+        parameters = min_max_per_block(values, dtype, axis, block_size)
     else:
         raise InvalidValueError("zero_points were given without scales; give both or neither")
     return stored(encode(values, parameters, dtype), dtype, parameters)
@@ -106,7 +110,7 @@ def quantize_per_tensor_dynamic(
     """
     values, dtype = _real_values(x), quantized_dtype(dtype)
     limits = (dtype.min // 2, dtype.max // 2) if reduce_range else (dtype.min, dtype.max)
-    parameters = covering_whole(values, dtype, limits)
+    parameters = min_max_per_tensor(values, dtype, limits)
     integers = encode(values, parameters, dtype)
     if reduce_range:
         integers.clip(*limits, out=integers)
@@ -117,16 +121,11 @@ def from_int_repr(
     integers: Any, scale: Any, zero_point: Any = None, axis: int | None = None, block_size: int = 0
 ) -> Tensor:
     """Copy integers into a quantized tensor of their width: per tensor, or along an `axis`."""
-    return with_checked_parameters(tensor(integers), scale, zero_point, axis, block_size)
-
-
-def with_checked_parameters(
-    source: Tensor, scale: Any, zero_point: Any, axis: int | None, block_size: int
-) -> Tensor:
-    """Make a quantized tensor of integers that nothing else will write to."""
+    source = tensor(integers)
     dtype = quantized_form(source._dtype)
-    parameters = _checked(scale, zero_point, dtype, source.shape, axis, block_size)
-    return make(source._data, dtype, parameters)
+    return make(
+        source._data, dtype, _checked(scale, zero_point, dtype, source.shape, axis, block_size)
+    )
 
 
 @method()
@@ -145,7 +144,7 @@ def is_quantized(x: Any) -> bool:
 
 def scalar_parameters(scale: Any, zero_point: Any, dtype: DType) -> Quantization:
     if isinstance(scale, _NUMBERS) and isinstance(zero_point, _NUMBERS):
-        return per_tensor(scale, zero_point, dtype)
+        return per_tensor(scale, zero_point, dtype.name)
     return _checked(scale, zero_point, dtype)
 
 
@@ -168,18 +167,23 @@ def _real_values(x: Any) -> Array:
     return x._data if x._dtype.bits >= 32 else x._data.astype(FLOAT32)
 
 
-def _parameters(x: Tensor, accessor: str, scheme: QScheme | None = None) -> Quantization:
-    if x._quantization is None:
+def _parameters(x: Any, accessor: str, scheme: QScheme | None = None) -> Quantization:
+    if (x := as_tensor(x))._quantization is None:
         raise InvalidTypeError(
             f"{accessor}() needs a quantized tensor, but this one is plain {x._dtype.name}"
         )
-    if scheme not in (None, own := x._quantization.scheme):
-        cure = "q_scale" if own is per_tensor_affine else f"q_{own.removesuffix('_affine')}_scales"
+    if scheme and not (own := x._quantization.scheme).startswith(scheme):
+        cure = "q_scale" if own is per_tensor_affine else f"q_{own.partition('_affine')[0]}_scales"
         raise InvalidTypeError(
             f"{accessor}() needs a {scheme} tensor, but this one is {own}; "
             f"use {cure}() and its companions"
         )
     return x._quantization
+
+
+def _zero_points(parameters: Quantization) -> Tensor:
+    dtype = np.float32 if parameters.has_float_zero_points else np.int64
+    return wrap(parameters.zero_points.astype(dtype))
 
 
 @method()
@@ -188,36 +192,36 @@ def qscheme(x: Tensor) -> QScheme:
 
 
 @method()
-def int_repr(x: Tensor) -> Tensor:
+def int_repr(x: Any) -> Tensor:
     """Return a copy of the integers. `x.view(x.dtype.storage)` reads them without one."""
-    _parameters(x, "int_repr")
+    _parameters(x := as_tensor(x), "int_repr")
     return make(copied(x), x._dtype.storage)
 
 
 @method()
-def q_scale(x: Tensor) -> float:
+def q_scale(x: Any) -> float:
     """Return the scale as it was given, before it was rounded to float32."""
     return _parameters(x, "q_scale", per_tensor_affine).given.item()
 
 
 @method()
-def q_zero_point(x: Tensor) -> int:
+def q_zero_point(x: Any) -> int:
     return _parameters(x, "q_zero_point", per_tensor_affine).zero_points.item()
 
 
 @method()
-def q_per_channel_scales(x: Tensor) -> Tensor:
+def q_per_channel_scales(x: Any) -> Tensor:
     return wrap(_parameters(x, "q_per_channel_scales", per_channel_affine).given.astype(np.float64))
 
 
 @method()
-def q_per_channel_zero_points(x: Tensor) -> Tensor:
+def q_per_channel_zero_points(x: Any) -> Tensor:
     parameters = _parameters(x, "q_per_channel_zero_points", per_channel_affine)
-    return wrap(parameters.zero_points.astype(np.int64))
+    return _zero_points(parameters)
 
 
 @method()
-def q_per_channel_axis(x: Tensor) -> int:
+def q_per_channel_axis(x: Any) -> int:
     return _parameters(x, "q_per_channel_axis", per_channel_affine).axis or 0
 
 
@@ -229,7 +233,7 @@ def q_per_block_scales(x: Tensor) -> Tensor:
 @method()
 def q_per_block_zero_points(x: Tensor) -> Tensor:
     parameters = _parameters(x, "q_per_block_zero_points", per_block_affine)
-    return wrap(parameters.zero_points.astype(np.int64))
+    return _zero_points(parameters)
 
 
 @method()

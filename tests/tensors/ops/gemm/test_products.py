@@ -3,12 +3,13 @@ import pytest
 from support.tensors import SCHEMES, name_of, random_quantized, values
 
 import octavo as oc
+from octavo.tensors.ops.gemm import quantized
 from octavo.tensors.quantization import packed_weights as weights
 
 
 def steps_of(x):
     """The steps of the programs that have this tensor as their weights."""
-    programs = [p for w in x._packed.values() if w for p in w._programs.values()]
+    programs = [p for w in x._storage.prepacked.values() if w for p in w._programs.values()]
     plans = [variant.executor.plan for program in programs for variant in program.variants]
     return {(step.summary.kind, step.summary.arithmetic) for plan in plans for step in plan.steps}
 
@@ -98,13 +99,64 @@ def test_large_integer_products_are_exact(dtype, reach):
     np.testing.assert_array_equal(convolved.T, a @ b + b[0], strict=True)
 
 
-def test_a_sum_too_deep_for_int32_is_still_right():
-    x = oc.from_int_repr(np.full((1, 70_000), 255, np.uint8), 1.0)
-    w = oc.from_int_repr(np.full((2, 70_000), -128, np.int8), 1.0)
-    np.testing.assert_allclose(oc.linear(x, w).numpy(), 70_000 * 255 * -128, 1e-3)
+@pytest.mark.parametrize("depth", [32_768, 32_769, 70_000])
+def test_sums_too_deep_for_int32_are_exact(depth):
+    rng = np.random.default_rng(0)
+    a, b = rng.integers(250, 256, (2, depth), np.uint8), rng.integers(-128, -120, (3, depth), "i1")
+    scales, zero_points = np.float32([1, 0.5, 3]), np.array([127, 0, 100])
+    x, w = oc.from_int_repr(a, 1.0, 1), oc.from_int_repr(b, scales, zero_points, axis=0)
+    sums = (a.astype(np.int64) - 1) @ (b - zero_points[:, None]).T
+    expected = sums.astype(np.float32) * scales
+    for actual in (oc.linear(x, w), x @ w.T, (w @ x.T).T, (x[None] @ w.T[None])[0]):
+        np.testing.assert_array_equal(actual.numpy(), expected)
+    np.testing.assert_array_equal((w @ x[0]).numpy(), expected[0])
+    assert (x[0] @ w[1]).item() == expected[0, 1]
+    assert_within_a_step(
+        oc.linear(x, w, scales, scale=2.0**26, zero_point=250), expected, 2**26, 250
+    )
+    for shape in ((depth, 1, 1), (1, 1, depth)) if depth > 32_768 else ():
+        convolved = oc.conv2d(x.reshape(2, *shape), w.reshape(3, *shape), scales)
+        np.testing.assert_array_equal(convolved.numpy()[..., 0, 0], expected + scales)
 
 
-def test_weights_are_packed_once_and_again_after_a_write(monkeypatch):
+def test_scales_for_the_rows_of_both_sides_keep_the_sums_exact():
+    rng = np.random.default_rng(0)
+    a, b = rng.integers(200, 256, (5, 3000), np.uint8), rng.integers(100, 128, (20, 3000), "i1")
+    x = oc.from_int_repr(a, 2.0 ** np.arange(5), np.arange(5), axis=0)
+    w = oc.from_int_repr(b, 2.0 ** -np.arange(20), axis=0)
+    expected = (x.numpy().astype(np.float64) @ w.numpy().T).astype(np.float32)
+    for _ in range(2):
+        np.testing.assert_array_equal((x @ w.T).numpy(), expected)
+    assert {a for kind, a in steps_of(w) if kind == "matmul"} == {"uint8 x int8"}
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("dtype", [oc.qint8, oc.quint4], ids=name_of)
+def test_a_large_table_stays_in_integers_on_either_side(dtype, scheme, monkeypatch):
+    monkeypatch.setattr(quantized, "_PIECE", 8192)
+    rng = np.random.default_rng(0)
+    table, real = random_quantized(rng, dtype, scheme, (1100, 32), 16)
+    queries, values = random_quantized(rng, oc.quint8, "tensor", (3, 32))
+    expected = real.astype(np.float64) @ values.T
+    for _ in range(2):
+        assert_near(table @ queries.T, expected)
+    assert_near((queries @ table.T).T, expected)
+    assert_near(table @ values[0], expected[:, 0])
+    assert_within_a_step(
+        oc.linear(table, queries, [1.0, 2, 3], scale=1.0), expected + np.arange(1, 4), 1, 0
+    )
+    assert len(set(table._storage.prepacked.values())) == 1
+    assert any(a.endswith(("int8", "int4")) for kind, a in steps_of(table) if kind == "matmul")
+
+
+def test_a_growing_table_keeps_few_packed_copies():
+    table = oc.from_int_repr(np.ones((64, 8), np.int8), 1.0)
+    for length in range(60, 65):
+        assert oc.linear(table[0], table[:length]).tolist() == [8] * length
+    assert len(set(table._storage.prepacked.values())) == 2
+
+
+def test_weights_are_packed_once_and_a_write_repacks_only_its_rows(monkeypatch):
     rng = np.random.default_rng(0)
     loads, loaded = [], weights._loaded
     monkeypatch.setattr(weights, "_loaded", lambda *given: loads.append(1) or loaded(*given))
@@ -120,11 +172,17 @@ def test_weights_are_packed_once_and_again_after_a_write(monkeypatch):
     loads.clear()
     use(3), use(50)
     assert not loads
+    (packed,) = set(w._storage.prepacked.values())
     w.T[:, 7] = 0
     use(3)
     w[5:][0].fill(0)
+    w[[9, -1], 2:4] = 0.5
     use(3)
-    assert not w[5].any()
+    assert set(w._storage.prepacked.values()) == {packed}
+    assert packed.stale_rows.tolist() == [5, 7, 9, 199]
+    w[:, 0] = 0.5
+    use(3)
+    assert packed not in w._storage.prepacked.values()
 
 
 @pytest.mark.parametrize(

@@ -7,17 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from octavo.dtypes.dtype import float32
 from octavo.dtypes.elements import Array
 from octavo.errors import InvalidValueError
 from octavo.graph.nodes import Value, untyped
 from octavo.tensors.core.conversion import as_tensor
 from octavo.tensors.core.programs import run
-from octavo.tensors.core.tensor import Tensor
+from octavo.tensors.core.tensor import Tensor, make
 from octavo.tensors.ops.arithmetic import UFUNCS, add, attach_operator
 from octavo.tensors.ops.array_functions import computed
 from octavo.tensors.ops.dispatch import Function, Output, operation
-from octavo.tensors.ops.gemm.graphs import multiplied, run_product
-from octavo.tensors.quantization.packed_weights import weights_of
+from octavo.tensors.ops.fused import as_result
+from octavo.tensors.ops.gemm.quantized import is_table, linear_product, matrix_transpose
+from octavo.tensors.quantization.quantize import dequantize
 
 __all__ = ["linear", "matmul"]
 
@@ -61,9 +63,32 @@ def _quantized_matmul(_: Function, a: Any, b: Any, output: Output | None) -> Ten
     left, right = a._data.shape, b._data.shape
     if not (left and right and left[-1] == right[-2:][0]):
         raise InvalidValueError(f"shapes {list(left)} and {list(right)} cannot be multiplied")
-    # The right side is often an activation, and preparing it pays only if it comes again.
-    weights = weights_of(b, at_once=False) if len(right) == 2 else None
-    return run_product(multiplied, (), a, weights or b, None, output)
+    # The right side is often an activation, and packing it pays only if it comes again.
+    if len(right) > 1:
+        return _quantized_product(a, matrix_transpose(b), None, output, at_once=False)
+    y = _quantized_product(a, b[None], None, output, at_once=False)
+    return make(y._data[..., 0], y._dtype, y._quantization)
+
+
+def _quantized_product(
+    x: Tensor, w: Tensor, bias: Tensor | None, output: Output | None, *, at_once: bool
+) -> Tensor:
+    shape, offsets = w._data.shape, float_bias(bias)
+    if x._data.ndim == 1:
+        return as_result(
+            linear_product(x[None], w, offsets, output, at_once=at_once)[..., 0, :], output
+        )
+    if len(shape) > 2 or not is_table(x, shape[0]):
+        return as_result(linear_product(x, w, offsets, output, at_once=at_once), output)
+    output = output if offsets is None else None  # The caller quantizes after the bias.
+    y = np.ascontiguousarray(linear_product(w, x, None, output, at_once=False).T)
+    return as_result(y if offsets is None else y + offsets, output)
+
+
+def float_bias(bias: Tensor | None) -> Array | None:
+    if bias is None:
+        return None
+    return bias._data if bias._dtype is float32 else dequantize(bias)._data
 
 
 @computed("MatMul", _quantized_matmul, operands=2, engine=_plain_product, fuses_output=True)
@@ -90,9 +115,7 @@ def _check_linear(x: Any, weight: Any, bias: Any) -> tuple[Tensor, Tensor, Tenso
 
 def _quantized_linear(x: Any, weight: Any, bias: Any = None, *, output: Output | None) -> Tensor:
     x, weight, bias = _check_linear(x, weight, bias)
-    return run_product(
-        multiplied, (("depth_axis", 1),), x, weights_of(weight) or weight, bias, output
-    )
+    return _quantized_product(x, weight, bias, output, at_once=True)
 
 
 @operation("Gemm", _quantized_linear, operands=3, fuses_output=True)

@@ -18,7 +18,7 @@ from octavo.tensors.core.conversion import as_tensor
 from octavo.tensors.core.programs import one_operator, run
 from octavo.tensors.core.tensor import Tensor, elements_of, method, stored, wrap
 from octavo.tensors.ops.array_functions import computed, in_common_dtype
-from octavo.tensors.ops.dispatch import on_real_values, operation
+from octavo.tensors.ops.dispatch import Function, on_real_values, operation
 
 __all__ = ["clamp", "clip", "erf", "gelu", "log_softmax", "relu", "sigmoid", "softmax"]
 
@@ -29,7 +29,7 @@ _TWO_BOUNDS_SIZE = 4096
 
 def _clamp_quantized(x: Any, min: Any = None, max: Any = None) -> Tensor:
     low, high = (b.item() if type(b) is Tensor and not b.ndim else b for b in (min, max))
-    if type(x) is not Tensor or not x.is_quantized or Tensor in (type(low), type(high)):
+    if not _has_zero(x) or Tensor in (type(low), type(high)):
         return on_real_values(_clamp, x, min, max)
     if low != low or high != high:
         raise InvalidValueError("a quantized tensor cannot be clamped to NaN")
@@ -39,6 +39,16 @@ def _clamp_quantized(x: Any, min: Any = None, max: Any = None) -> Tensor:
             np.array(math.inf if high is None else high, np.float32),
         )
     return _between(x, bounds)
+
+
+def _has_zero(x: Any) -> bool:
+    """Whether a tensor is quantized, with an integer that stands for exactly zero."""
+    parameters = x._quantization if type(x) is Tensor else None
+    return parameters is not None and not parameters.has_float_zero_points
+
+
+def _relu_quantized(plain: Function, x: Tensor) -> Tensor:
+    return _between(x, _NOT_NEGATIVE) if _has_zero(x) else on_real_values(plain, x)
 
 
 def _between(x: Tensor, bounds: tuple[Array, Array]) -> Tensor:
@@ -70,7 +80,7 @@ def clamp(x: Any, min: Any = None, max: Any = None) -> Tensor:
     return _clamp(x, min, max)
 
 
-@computed("Relu", lambda _, x: _between(x, _NOT_NEGATIVE))
+@computed("Relu", _relu_quantized)
 def relu(x: Array) -> Array:
     if x.size >= _TWO_BOUNDS_SIZE and x.dtype.kind == "i":
         return _clip(x, 0, None)

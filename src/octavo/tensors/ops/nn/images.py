@@ -13,15 +13,14 @@ from octavo.errors import InvalidValueError
 from octavo.graph.nodes import Value, untyped
 from octavo.ops.core.operands import check_choice
 from octavo.ops.core.table import lookup
-from octavo.tensors.core.programs import Fixed, cached_plans, inverse, one_operator, plan, run
+from octavo.tensors.core.programs import Fixed, Plan, cached_plans, inverse, one_operator, plan, run
 from octavo.tensors.core.tensor import Tensor, elements_of, stored, wrap
 from octavo.tensors.ops.array_functions import computed
 from octavo.tensors.ops.dispatch import Function, on_real_values
+from octavo.tensors.ops.fused import CHANNELS_LAST
 from octavo.tensors.ops.movement import movement
 
 __all__ = ["avg_pool2d", "depth_to_space", "max_pool2d", "space_to_depth"]
-
-CHANNELS_LAST = (0, 2, 3, 1)
 
 
 def pair(given: Any, name: str, least: int = 1) -> tuple[int, ...]:
@@ -131,14 +130,14 @@ def _shuffled(name: str, x: Array, blocksize: int, mode: str) -> Array:
     source, order = laid_out(x)
     blocksize = checked_integer(blocksize, "blocksize", least=1)
     check_choice("mode", mode, ("DCR", "CRD"))
-    executor, binding = _shuffle_plan(name, x.itemsize, source.shape, order, blocksize, mode)
-    return executor.run(binding, (source,), [np.empty(binding.outputs[0][0], x.dtype)])[0]
+    shuffle = _shuffle_plan(name, x.itemsize, source.shape, order, blocksize, mode)
+    return shuffle.run((source,), [np.empty(shuffle.shape, x.dtype)])[0]
 
 
 @cached_plans
 def _shuffle_plan(
     name: str, width: int, shape: Shape, order: Shape, blocksize: int, mode: str
-) -> Any:
+) -> Plan:
     """Types of one width share a kernel."""
     attributes = (("name", name), ("order", order), ("blocksize", blocksize), ("mode", mode))
     return plan(_applied, attributes, ((np.dtype(f"u{width}"), shape),), _channels(order))
