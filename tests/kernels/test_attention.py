@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support.kernels import HOST, TWO_TARGETS, check
-from support.nets import Net, normal
+from support.nets import Net, normal, scales
 from support.targets import EVERY_TARGET
 
 # Images, queries and keys.
@@ -67,3 +67,50 @@ def test_a_row_that_is_all_fill_is_uniform_and_nan_spreads(queries):
     y = attention(net, *operands(rng, 3, queries, 9, 8, 8), net.input(bias, "b _ _ k"))
     (result,) = check(net, y, "attention", on=[HOST], tolerance=2e-5)
     assert np.isfinite(result[[0, 2]]).all() and np.isnan(result[1]).all()
+
+
+def test_long_contexts_are_split_and_merged():
+    rng, net = np.random.default_rng(4), Net()
+
+    def feeds(queries, keys):
+        bias = normal(rng, 2, 1, 1, keys)
+        bias[1, ..., :300] = -np.inf
+        visible = rng.integers(0, keys + 1, (2, queries), np.int32)
+        return [bias, visible, *operands(rng, 2, queries, keys, 40, 72, heads=(14, 2))]
+
+    bias, visible, *rest = feeds(1, 257)
+    y = attention(net, *rest, net.input(bias, "b _ _ k"), net.input(visible, "b q"))
+    check(net, y, "attention", feeds(3, 256), feeds(2, 1100), feeds(19, 700), tolerance=2e-5)
+
+
+@pytest.mark.parametrize(("window", "dtype"), [(5, np.int8), (301, np.float16)])
+def test_windows_caps_sinks_and_narrow_caches(window, dtype):
+    rng, net = np.random.default_rng(window), Net()
+
+    def feeds(queries, keys):
+        q, k, v = operands(rng, 2, queries, keys, 24, 20, heads=(6, 2))
+        visible = np.arange(keys - queries, keys, dtype=np.int32)[None] + 1
+        lengths = np.int32([[keys], [keys - 7]])
+        row_scales = scales(rng, 2, 2, 2, keys, 1)
+        return [q, (k * 30).astype(dtype), (v * 30).astype(dtype), visible, *row_scales, lengths]
+
+    names = "b _ q", "b _ k", "b _ k", "_ q", "b _ k", "b _ k", "b"
+    q, k, v, visible, *rest = map(net.input, feeds(21, 30), names)
+    inputs = q, k, v, None, visible, None, normal(rng, 6), *rest
+    y = net.node("octavo.Attention", *inputs, scale=1.5, softcap=4.0, window=window)
+    more = feeds(1, 3), feeds(2, 640), feeds(50, 500), feeds(9, 9)
+    check(net, y, "attention", *more, tolerance=2e-5)
+
+
+@pytest.mark.parametrize("junk", [np.nan, np.inf])
+def test_a_query_owes_nothing_to_keys_and_values_that_it_does_not_see(junk):
+    rng, net = np.random.default_rng(5), Net()
+    q, k, v = operands(rng, 1, 20, 20, 8, 8)
+    k[:, :, [2, 12]], v[:, :, [2, 12]] = np.nan, junk
+    visible = np.arange(1, 21, dtype=np.int32)[None]
+    *tensors, counts = map(net.input, (q, k, v, visible), ("_ _ q", "_ _ k", "_ _ k", "_ q"))
+    y = net.node("octavo.Attention", *tensors, None, counts, scale=0.3, window=4)
+    few = [q[:, :, 7:10], k, v, visible[:, 7:10]]
+    many, few = check(net, y, "attention", few, on=[HOST], tolerance=2e-5)
+    assert np.isfinite(many[:, :, [0, 1, *range(6, 12), *range(16, 20)]]).all()
+    assert np.isfinite(few).all()

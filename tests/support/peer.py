@@ -65,7 +65,7 @@ def run_peer(name, inputs, attributes, outputs=1):
     feeds = {n: arrays[n] for n, x in zip(names, inputs, strict=True) if isinstance(x, Free)}
     results = [f"y{i}" for i in range(outputs)]
     declared = [helper.make_empty_tensor_value_info(n) for n in results]
-    if op_type == "MultiHeadAttention":  # It does not infer the type of its scores.
+    if op_type.endswith("MultiHeadAttention"):  # It does not infer the type of its scores.
         declared = [helper.make_tensor_value_info(n, TensorProto.FLOAT, None) for n in results]
     graph = helper.make_graph(
         [helper.make_node(op_type, names, results, domain=domain, **attributes)],

@@ -11,19 +11,25 @@ from octavo.dtypes.elements import element, to_onnx
 from octavo.graph.nodes import Value, constant, nodes_behind, untyped
 
 # The position of the input that gives the length of an operator's outputs.
-LENGTH_INPUTS = {"com.microsoft.GroupQueryAttention": 6}
+LENGTH_INPUTS = {
+    "com.microsoft.Attention": 6,
+    "com.microsoft.DecoderMaskedMultiHeadAttention": 7,
+    "com.microsoft.GroupQueryAttention": 6,
+    "com.microsoft.MultiHeadAttention": 8,
+}
 
 
 def as_size(length: Value) -> Value:
     """Return a value with the same number, which arithmetic on shapes gives."""
-    if not _is_data(length):
+    if not is_data(length):
         return length
     wide = untyped("Cast", length, to=to_onnx(element("int64")))
     shape = untyped("Reshape", wide, constant(np.ones(1, np.int64)))
     return untyped("Shape", untyped("ConstantOfShape", shape))
 
 
-def _is_data(value: Value) -> bool:
+def is_data(value: Value) -> bool:
+    """Whether a value depends on what an input holds, and not only on shapes."""
     sizes: set[Value] = set()
     for node in nodes_behind([value]):
         if node.op in ("Shape", "Size") or all(x in sizes or x.is_constant for x in node.operands):

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from octavo.compiler.lowering.schedule import NoKernel, Schedule
-from octavo.graph.nodes import Node
+from octavo.graph.dims import Shape
+from octavo.graph.nodes import Node, Value
 from octavo.jit.values import F32
 from octavo.kernels.access import Access
-from octavo.kernels.attention.softmax_attention import DecodingAttention, TiledAttention
+from octavo.kernels.attention.decode import DecodeAttention, MergeSplits, partial_size, split_count
+from octavo.kernels.attention.operands import Operands
+from octavo.kernels.attention.prefill import PrefillAttention
 from octavo.runtime.buffers import View
 
 # Heads next to one another, as the product that follows wants them.
@@ -14,27 +17,56 @@ _HEADS_INNER = (0, 2, 1, 3)
 
 
 def attention(schedule: Schedule, node: Node) -> None:
-    (result,), bias, visible = node.outputs, node.input(3), node.input(4)
-    if result.dtype != F32 or (bias and bias.dtype != F32):
+    (result,) = node.outputs
+    if result.dtype != F32:
         raise NoKernel(f"attention in {result.dtype} has no kernel")
-    q, k, v = (schedule.with_unit_stride(schedule.view(value)) for value in node.operands[:3])
-    (batch, heads, queries, depth), (_, shared_heads, keys, value_depth) = q.shape, v.shape
-    added = seen = None
-    if bias:
-        view = schedule.view(bias)
-        view = view if view.strides[2] == 0 else schedule.with_unit_stride(view, 2)
-        added = Access.of(view.broadcast_to((batch, heads, queries, keys)))
-    if visible:
-        seen = Access.of(schedule.view(visible).broadcast_to((batch, queries)))
     output = schedule.room_for(result, _HEADS_INNER)
     output = output if output.is_unit(3) else View.dense(F32, result.shape, _HEADS_INNER)
-    sizes = (batch, heads, heads // shared_heads, queries, keys, depth, value_depth)
-    operands = (Access.of(q), Access.of(k), Access.of(v))
-    for kind in (DecodingAttention, TiledAttention):
-        kernel = kind(*sizes, node.attributes["scale"], *operands, added, seen, Access.of(output))
+    x = _operands(schedule, node, output)
+
+    rows = (x.batch, x.heads, (1 - x.is_prefill) * x.queries, split_count(x))
+    partials = Access.of(View.dense(F32, (*rows, partial_size(x.value_depth))))
+    decode, prefill = DecodeAttention(x, partials), PrefillAttention(x)
+    merge = MergeSplits(*rows, x.value_depth, partials, x.output, x.zero_nan_rows)
+    work = ((decode, decode.multiply_adds()), (merge, 0), (prefill, prefill.multiply_adds()))
+    for kernel, multiply_adds in work:
         if kernel.tasks() != 0:
             reason = "the model computes attention in float"
-            schedule.add(
-                kernel, "attention", output, multiply_adds=kernel.multiply_adds(), reason=reason
-            )
+            schedule.add(kernel, "attention", output, multiply_adds=multiply_adds, reason=reason)
     schedule.place(result, output)
+
+
+def _operands(schedule: Schedule, node: Node, output: View) -> Operands:
+    q, k, v = (schedule.with_unit_stride(schedule.view(value)) for value in node.operands[:3])
+    bias, visible, keep, sinks, k_scale, v_scale, lengths = map(node.input, range(3, 10))
+    (batch, heads, queries, depth), (_, kv_heads, keys, value_depth) = q.shape, v.shape
+
+    def stretched(value: Value | None, shape: Shape) -> Access | None:
+        return Access.of(schedule.view(value).broadcast_to(shape)) if value else None
+
+    def mask(value: Value | None) -> Access | None:
+        """The prefill kernel loads sixteen queries at a time."""
+        if value is None:
+            return None
+        view = schedule.view(value)
+        view = view if view.strides[2] == 0 else schedule.with_unit_stride(view, 2)
+        return Access.of(view.broadcast_to((batch, heads, queries, keys)))
+
+    return Operands(
+        *(batch, kv_heads, heads // kv_heads, queries, keys, depth, value_depth),
+        q=Access.of(q),
+        k=Access.of(k),
+        v=Access.of(v),
+        output=Access.of(output),
+        bias=mask(bias),
+        visible=stretched(visible, (batch, queries)),
+        keep=mask(keep),
+        sinks=stretched(sinks, (heads,)),
+        k_scale=stretched(k_scale, (batch, kv_heads, keys, 1)),
+        v_scale=stretched(v_scale, (batch, kv_heads, keys, 1)),
+        lengths=stretched(lengths, (batch, 1)),
+        scale=node.attributes["scale"],
+        softcap=node.attributes["softcap"],
+        window=node.attributes["window"],
+        zero_nan_rows=bool(node.attributes["zero_nan_rows"]),
+    )

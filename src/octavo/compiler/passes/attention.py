@@ -3,34 +3,47 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from octavo.compiler.rewriting import Uses, made_by
 from octavo.graph.dims import product
-from octavo.graph.expression import where
+from octavo.graph.expression import operand, where
 from octavo.graph.nodes import Node, Value
 from octavo.ops.core.build import call, compute, op
 from octavo.ops.core.shorthand import expand, move_axis
+from octavo.ops.internal.attention import NARROW_CACHES
+from octavo.ops.internal.kv_cache import dequantized
 from octavo.ops.onnx.tensor.movement import reshaped
 
-# Adding a fill this far below zero gives the same weights as substituting it.
-_ABSORBING = -1e30
+
+class _Scores(NamedTuple):
+    """`where(keep, products * scale, 0) + bias`"""
+
+    products: Node
+    scale: float = 1.0
+    bias: Value | None = None
+    keep: Value | None = None
 
 
 def fuse_attention(node: Node, uses: Uses) -> Value | None:
-    if node.op != "MatMul" or node.outputs[0].dtype != np.float32:
+    if node.op not in ("MatMul", "octavo.Attention") or node.outputs[0].dtype != np.float32:
         return None
+    return _spelled_out(node, uses) if node.op == "MatMul" else _with_narrow_cache(node)
+
+
+def _spelled_out(node: Node, uses: Uses) -> Value | None:
     weights, v = node.operands
-    softmax = made_by(_without_nan_guard(weights), "Softmax")
+    unguarded = _without_nan_guard(weights)
+    softmax = made_by(unguarded, "Softmax")
     if not softmax or not uses.is_private(weights) or weights.ndim not in (3, 4):
         return None
     if softmax.attributes["axis"] % weights.ndim != weights.ndim - 1:
         return None
     if not (scores := _scores(softmax.operands[0], uses)):
         return None
-    products, scale, bias = scores
-    (q, q_factor), (kt, k_factor) = map(_unscaled, products.operands)
+    (q, q_factor), (kt, k_factor) = map(_unscaled, scores.products.operands)
     k, k_inner = _unscaled(_transposed(kt))
     if not q.ndim == k.ndim == v.ndim == weights.ndim or q.shape[:-2] != node.outputs[0].shape[:-2]:
         return None
@@ -40,35 +53,65 @@ def fuse_attention(node: Node, uses: Uses) -> Value | None:
     if k.shape[1] != v.shape[1] or k.shape[1] == 0 or q.shape[1] % k.shape[1] != 0:
         return None
     k, v = (expand(x, (q.shape[0], *x.shape[1:])) for x in (k, v))
-    bias = bias and reshaped(bias, (*[1] * (4 - bias.ndim), *bias.shape))
-    result = call("octavo.Attention", q, k, v, bias, scale=scale * q_factor * k_factor * k_inner)
-    return reshaped(result, node.outputs[0].shape)
+    bias, keep = (
+        x and reshaped(x, (*[1] * (4 - x.ndim), *x.shape)) for x in (scores.bias, scores.keep)
+    )
+    result = call(
+        "octavo.Attention",
+        *(q, k, v, bias, None, keep),
+        scale=scores.scale * q_factor * k_factor * k_inner,
+        zero_nan_rows=int(unguarded is not weights),
+    )
+    return reshaped(_with_narrow_cache(result.producer) or result, node.outputs[0].shape)
 
 
-def _scores(x: Value, uses: Uses) -> tuple[Node, float, Value | None] | None:
-    """Write a value as `product * scale + bias`."""
+def _with_narrow_cache(attention: Node) -> Value | None:
+    """Let the kernel widen keys and values as it reads them, in place of a copy of the cache."""
+    inputs = [attention.input(position) for position in range(10)]
+    for position, scale_position in ((1, 7), (2, 8)):
+        wide = attention.operands[position]
+        source = made_by(wide, "octavo.Map")
+        if not source or inputs[scale_position] or wide.dtype != np.float32:
+            continue
+        narrow, *scales = source.operands
+        if narrow.dtype not in NARROW_CACHES or narrow.shape != wide.shape:
+            continue
+        stored, (expression,) = operand(0, narrow.dtype), source.attributes["expressions"]
+        if expression is stored.cast(np.float32):
+            inputs[position] = narrow
+        elif expression is dequantized(stored, operand(1, wide.dtype)) and _is_per_row(scales[0]):
+            inputs[position], inputs[scale_position] = narrow, scales[0]
+    if inputs[:3] == attention.operands[:3]:
+        return None
+    return call(attention.op, *inputs, **attention.attributes)
+
+
+def _is_per_row(scales: Value) -> bool:
+    return scales.shape[3:] == (1,)
+
+
+def _scores(x: Value, uses: Uses) -> _Scores | None:
     if not uses.is_private(x) or x.is_constant:
         return None
     if products := made_by(x, "MatMul"):
-        return products, 1.0, None
+        return _Scores(products)
     inner, factor = _unscaled(x)
     if inner is not x and (found := _scores(inner, uses)):
-        return found[0], found[1] * factor, found[2] and op.Mul(found[2], np.float32(factor))
+        scaled = found.bias and op.Mul(found.bias, np.float32(factor))
+        return found._replace(scale=found.scale * factor, bias=scaled)
     if add := made_by(x, "Add"):
         for scores, bias in (add.operands, add.operands[::-1]):
             if scores.shape == x.shape and (found := _scores(scores, uses)):
-                return found[0], found[1], op.Add(found[2], bias) if found[2] else bias
+                return found._replace(bias=op.Add(found.bias, bias) if found.bias else bias)
     if choice := made_by(x, "Where"):
         mask, *sides = choice.operands
-        for is_kept, (scores, other) in ((True, sides), (False, sides[::-1])):
-            fill = _number(other)
-            if fill is None or not fill < _ABSORBING or scores.shape != x.shape:
-                continue
-            if found := _scores(scores, uses):
-                # The fill replaces an earlier bias too: two fills would add up to minus infinity.
-                kept, filled = found[2] or np.float32(0), np.float32(fill)
-                ends = (kept, filled) if is_kept else (filled, kept)
-                return found[0], found[1], compute(where, mask, *ends)
+        for marks_kept, (scores, fill) in ((True, sides), (False, sides[::-1])):
+            if scores.shape == x.shape and (found := _scores(scores, uses)):
+                # The fill replaces the product, whatever that holds, and any earlier bias.
+                keep = mask if marks_kept else op.Not(mask)
+                bias = compute(where, keep, found.bias or np.float32(0), fill)
+                keep = op.And(found.keep, keep) if found.keep else keep
+                return found._replace(bias=bias, keep=keep)
     return None
 
 
@@ -108,7 +151,7 @@ def _unrepeated(x: Value) -> Value:
 
 
 def _without_nan_guard(x: Value) -> Value:
-    """Look through `where(isnan(p), 0, p)`: the kernel gives zeros for a row that is all masked."""
+    """Look through `where(isnan(p), 0, p)`, which exporters add for rows that are all masked."""
     if choice := made_by(x, "Where"):
         mask, fill, weights = choice.operands
         if (test := made_by(mask, "IsNaN")) and test.operands[0] is weights and _number(fill) == 0:

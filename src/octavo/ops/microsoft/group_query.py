@@ -1,15 +1,19 @@
 """Grouped-query attention over a cache, as language models use it."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from octavo.errors import InvalidValueError
-from octavo.graph.dims import Size, maximum
+from octavo.graph.assumptions import require_equal
+from octavo.graph.dims import Size
 from octavo.graph.expression import apply, where
 from octavo.graph.nodes import Value
-from octavo.ops.core.build import as_value, call, compute, op
+from octavo.ops.core.build import as_value, compute, op
 from octavo.ops.core.operands import check_choice
 from octavo.ops.core.shorthand import (
     WIDE_FLOATS,
+    along,
     count_to,
     refuse,
     require_rank,
@@ -17,16 +21,8 @@ from octavo.ops.core.shorthand import (
     widen_value,
 )
 from octavo.ops.core.table import composite
-from octavo.ops.internal.attention import (
-    add_biases,
-    attend,
-    attend_in_stages,
-    default_scale,
-    hide_keys,
-    merge_heads,
-    split_heads,
-    window_bias,
-)
+from octavo.ops.internal.attention import Attending, default_scale, merge_heads, split_heads
+from octavo.ops.microsoft.group_query_cache import CacheFormat, FullCache, WindowedCache
 from octavo.ops.onnx.math.casting import cast_to
 from octavo.ops.onnx.nn.normalization import normalize
 from octavo.ops.onnx.nn.rotary import rotate
@@ -64,11 +60,15 @@ def _apart(turned: list[Value], heads: int) -> list[Value]:
     return [sliced(both, 1, 0, heads), sliced(both, 1, heads, both.shape[1])]
 
 
-def _appended(past: Value | None, new: Value, start: Value, total: Size) -> Value:
-    """A past that is longer than `total` is a buffer with room to spare, and keeps its length."""
-    past = past or sliced(new, 2, 0, 0)
-    capacity = maximum(total, require_rank(past, 4, "the past")[2])
-    return call("octavo.Append", past, new, reshaped(start, start.shape[:1]), capacity)
+def _before(stop: Value, count: Value) -> Value:
+    """Return the position of the first of the last `count` tokens, or 0 for a padded prompt."""
+    return compute(lambda stop, count: apply("max", stop - count, 0), stop, count)
+
+
+def _without_padding(x: Value, count: Value, *, axis: int) -> Value:
+    """Zero all but each row's first `count` positions along an axis."""
+    steps = along(count_to(x.shape[axis]), axis, x.ndim)
+    return compute(lambda x, i, n: where(i < n, x, 0), x, steps, along(count, 0, x.ndim))
 
 
 @composite("com.microsoft.GroupQueryAttention", WIDE_FLOATS)
@@ -108,56 +108,85 @@ def group_query_attention(
     smooth_softmax: int = -1,
     softcap: float = 0.0,
     v_quant_type: str = "NONE",
-) -> tuple[Value, ...]:
-    """Row `b` holds `seqlens_k[b] + 1` tokens after this step. A first prompt may be padded."""
-    refuse(
-        k_scale=k_scale,
-        v_scale=v_scale,
-        k_quant_type=k_quant_type != "NONE",
-        v_quant_type=v_quant_type != "NONE",
-        kv_cache_bit_width=kv_cache_bit_width,
-        query_seqlens=query_seqlens,
-        sliding_window_cache=sliding_window_cache,
-    )
+) -> tuple[Value | None, ...]:
+    """Row `b` holds `seqlens_k[b] + 1` tokens after this step, of which `query_seqlens[b]` are new.
+    Without that input only a first prompt may be padded. Keys and values of length 0 mean that the
+    past, which another layer has written, already holds them."""
     check_choice("qk_output", qk_output, (0, 1, 2))
+    check_choice("causal", causal, (0, 1))
     if bool(key) != bool(value) or bool(past_key) != bool(past_value):
         raise InvalidValueError("keys and values must be given together, and so must their pasts")
+    if not causal and (local_window_size >= 0 or query_seqlens):
+        raise InvalidValueError("local_window_size and query_seqlens need causal=1")
     batch, length, _ = require_rank(query, 3, "query")
     (total,) = scalar(total_sequence_length, "total_sequence_length").sizes()
-    last = reshaped(cast_to(seqlens_k, np.int32), (batch, 1))
-    start = compute(lambda last, n: apply("max", last + 1 - n, 0), last, as_value(length, np.int32))
-    positions = op.Add(start, count_to(length))
-
     turned, v = _heads(query, key, value, num_heads, kv_num_heads)
+    added = v.shape[2]
+    require_equal(added * (added - length), 0, f"{length} queries cannot have {added} new keys")
+
+    stop = compute(lambda last: last + 1, reshaped(cast_to(seqlens_k, np.int32), (batch, 1)))
+    count = reshaped(query_seqlens, (batch, 1)) if query_seqlens else as_value(length, np.int32)
+    first = _before(stop, count)
+    positions = op.Add(first, count_to(length))
+
     if q_norm_weight or k_norm_weight:
-        weights, epsilons = (q_norm_weight, k_norm_weight), (q_norm_epsilon, k_norm_epsilon)
+        weights = q_norm_weight, k_norm_weight
+        epsilons = [qk_norm_epsilon if e is None else e for e in (q_norm_epsilon, k_norm_epsilon)]
         norms = zip(_apart(turned, num_heads), weights, epsilons, strict=True)
         turned = [
-            normalize(x, weight, None, epsilon or qk_norm_epsilon, center=False) if weight else x
+            normalize(x, weight, None, epsilon, center=False) if weight else x
             for x, weight, epsilon in norms
         ]
-    if do_rotary:
+    if do_rotary == 1:
         if not (cos_cache and sin_cache):
             raise InvalidValueError("do_rotary needs cos_cache and sin_cache")
-        rows = _rotary_positions(position_ids, positions, total)
+        if query_seqlens:  # Padding may lie beyond the tables.
+            rows = _without_padding(position_ids or positions, count, axis=1)
+        else:
+            rows = _rotary_positions(position_ids, positions, total)
         cos, sin = op.Gather(cos_cache, rows), op.Gather(sin_cache, rows)
-        turned = [rotate(x, cos, sin, rotary_interleaved) for x in turned]
+        turned = [
+            rotate(x, sliced(cos, 1, 0, n), sliced(sin, 1, 0, n), int(rotary_interleaved == 1))
+            for x, n in zip(turned, (length, added), strict=False)
+        ]
     q, k = _apart(turned, num_heads)
+    start = first if added == length else _before(stop, as_value(added, np.int32))
+    if query_seqlens:
+        require_equal(added, length, "query_seqlens needs as many new keys as queries")
+        k, v, start = _without_padding(k, count, axis=2), _without_padding(v, count, axis=2), first
 
-    present = k, v = _appended(past_key, k, start, total), _appended(past_value, v, start, total)
-    visible = compute(lambda last: last + 1, last)
-    if causal:
-        visible = compute(lambda position, last: apply("min", position, last) + 1, positions, last)
+    cache: FullCache | WindowedCache = FullCache(start, total)
+    if sliding_window_cache == 1:
+        refuse(qk_output=qk_output)
+        require_equal(added, length, "sliding_window_cache needs as many new keys as queries")
+        cache = WindowedCache.of(past_key, local_window_size, start, stop)
+    formats = [
+        CacheFormat(kind, kv_cache_bit_width, scales)
+        for kind, scales in ((k_quant_type, k_scale), (v_quant_type, v_scale))
+    ]
+    keys, values = formats[0].extend(cache, past_key, k), formats[1].extend(cache, past_value, v)
     if attention_bias or qk_output:
-        k, v = sliced(k, 2, 0, total), sliced(v, 2, 0, total)
-    bias = attention_bias and widen_value(sliced(attention_bias, 3, 0, total))
-    if local_window_size > 0:
-        bias = add_biases(bias, window_bias(positions, k.shape[2], local_window_size - 1, q.dtype))
-    scale = default_scale(q, scale or None)
+        keys, values = keys.cut(cache.columns(length)), values.cut(cache.columns(length))
+
+    visible = cache.rows_of(compute(lambda i: i + 1, positions)) if causal else None
     if not head_sink and smooth_softmax == 1:
         head_sink = as_value(np.zeros(1, np.float32))
-    if not (softcap or head_sink or qk_output):
-        return merge_heads(attend(q, k, v, bias, visible, scale)), *present
-    stages = attend_in_stages(q, k, v, bias, visible, scale, softcap=softcap, sinks=head_sink)
-    scores = hide_keys(stages.products, visible, 0) if qk_output == 1 else stages.weights
-    return merge_heads(stages.y), *present, scores
+    attending = Attending(
+        *(keys.scale_channels(q), keys.dequantized(), values.dequantized()),
+        default_scale(q, scale or None),
+        attention_bias and widen_value(cache.bias_columns(attention_bias, length)),
+        visible,
+        cache.rows_of(stop),
+        head_sink,
+        softcap=max(softcap, 0),
+        window=max(local_window_size, 0),
+    )
+    if local_window_size == 0:
+        attending = replace(attending, visible=as_value([[0]], np.int32))
+    if qk_output:
+        stages = attending.stages(hidden=0)
+        y, scores = stages.y, cast_to(stages.masked if qk_output == 1 else stages.weights, q.dtype)
+    else:
+        y, scores = attending.result(), None
+    y = merge_heads(cast_to(values.scale_channels(y), q.dtype))
+    return y, keys.present, values.present, scores, keys.present_scales, values.present_scales

@@ -22,17 +22,18 @@ from octavo.ops.core.shorthand import (
 )
 from octavo.ops.core.table import composite, operator
 from octavo.ops.internal.attention import (
+    Attending,
     add_biases,
-    attend,
-    attend_in_stages,
     bias_where,
     default_scale,
     merge_heads,
     split_heads,
-    window_bias,
 )
 from octavo.ops.onnx.math.casting import cast_to
 from octavo.ops.onnx.tensor.movement import reshaped
+
+# Further than any sequence is long, yet two of these fit in int32.
+_FAR = 2**29
 
 
 def _mask_bias(mask: Value, keys: Size, dtype: Any) -> Value:
@@ -81,28 +82,27 @@ def attention(
         k, v = op.Concat(past_key, k, axis=2), op.Concat(past_value, v, axis=2)
     (batch, _, queries, _), keys = q.shape, k.shape[2]
 
-    limits = []
+    lengths = visible = None
     if nonpad_kv_seqlen:
         require_shape(nonpad_kv_seqlen, (batch,), "nonpad_kv_seqlen")
-        limits.append(reshaped(cast_to(nonpad_kv_seqlen, np.int32), (batch, 1)))
-        offset = op.Sub(limits[0], as_value(queries, np.int32))
-    positions = op.Add(offset, reshaped(count_to(queries), (1, queries)))
-    if is_causal or right_window_size >= 0:
-        reach = 1 if is_causal else min(right_window_size, 2**30) + 1
-        limits.append(compute(lambda position: position + reach, positions))
-    visible = op.Min(*limits) if limits else None
+        lengths = reshaped(cast_to(nonpad_kv_seqlen, np.int32), (batch, 1))
+        offset = op.Sub(lengths, as_value(queries, np.int32))
+    # How many keys a query sees from its own position on, and how many in all.
+    reach = 1 if is_causal else right_window_size + 1 if 0 <= right_window_size < _FAR else _FAR
+    window = left_window_size + reach if 0 <= left_window_size < _FAR else 0
+    if window or reach < _FAR:
+        steps = reshaped(count_to(queries), (1, queries))
+        visible = compute(lambda offset, step: offset + step + reach, offset, steps)
 
     is_double = softmax_precision and from_onnx(softmax_precision) == np.float64
     dtype = np.dtype(np.float64) if is_double else working_dtype(q.dtype)
-    bias = add_biases(
-        attn_mask and _mask_bias(attn_mask, keys, dtype),
-        window_bias(positions, keys, left_window_size, dtype) if left_window_size >= 0 else None,
-    )
-    operands = cast_to(q, dtype), k, v, bias, visible, default_scale(q, scale)
-    if softcap <= 0 and outputs < 4:
-        y, scores = attend(*operands), []
+    bias = add_biases(attn_mask and _mask_bias(attn_mask, keys, dtype))
+    operands = cast_to(q, dtype), k, v, default_scale(q, scale), bias, visible, lengths
+    attending = Attending(*operands, softcap=max(softcap, 0), window=window)
+    if outputs < 4:
+        y, scores = attending.result(), []
     else:
-        y, *stages = attend_in_stages(*operands, softcap=max(softcap, 0))
+        y, *stages = attending.stages()
         scores = [cast_to(stages[qk_matmul_output_mode], q.dtype)]
     y = cast_to(y, q.dtype)
     return y if query.ndim == 4 else merge_heads(y), k, v, *scores
@@ -127,7 +127,7 @@ def flex_attention(
     def modified(body: Body | None, x: Array) -> Array:
         return body([x, *outer[:captured]])[0] if body else x
 
-    stages = attend_in_stages(queries, keys, values, None, None, default_scale(queries, scale))
+    stages = Attending(queries, keys, values, default_scale(queries, scale)).stages()
     scores = modified(score_mod, stages.products.constant.astype(dtype))
     weights = modified(prob_mod, evaluate("Softmax", [scores], {})[0])
     shared = np.repeat(v.astype(dtype), q.shape[1] // v.shape[1], axis=1)
