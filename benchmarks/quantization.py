@@ -31,7 +31,7 @@ from benchmarks.arguments import parser_for
 from benchmarks.engines import Arrays, Run, octavo, onnxruntime
 from benchmarks.models.inputs import CENTRED, IMAGENET, pixels
 from octavo import quantize_model
-from octavo.quantizer.running import Errors
+from octavo.quantizer.report.measures import Errors
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WINDOW, CALIBRATION_WINDOWS, MEASURED_WINDOWS = 256, 32, 18

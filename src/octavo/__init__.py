@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from octavo.errors import OctavoError as OctavoError
 
 if TYPE_CHECKING:
-    from octavo.quantizer.comparison import compare_models as compare_models
     from octavo.quantizer.quantize import quantize_model as quantize_model
+    from octavo.quantizer.report.comparison import compare_models as compare_models
     from octavo.session.inference import InferenceSession as InferenceSession
     from octavo.session.inference import ModelMetadata as ModelMetadata
     from octavo.session.inference import NodeArg as NodeArg
@@ -49,7 +49,7 @@ _EXPORTS = {
     "octavo.session.inference": ("InferenceSession", "ModelMetadata", "NodeArg"),
     "octavo.session.packing": ("pack",),
     "octavo.quantizer.quantize": ("quantize_model",),
-    "octavo.quantizer.comparison": ("compare_models",),
+    "octavo.quantizer.report.comparison": ("compare_models",),
     "octavo.session.options": (
         *("ExecutionMode", "ExecutionOrder", "GraphOptimizationLevel"),
         *("RunOptions", "SessionOptions"),

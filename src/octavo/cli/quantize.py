@@ -16,7 +16,7 @@ from octavo.files import replacing
 from octavo.quantizer.options import Mode, check_options
 
 if TYPE_CHECKING:
-    from octavo.quantizer.report import Report
+    from octavo.quantizer.report.report import Report
 
 _LAYERS_SHOWN = 8
 _FEEDS = "an .npz file with an array for each input, or a folder of them"
@@ -164,7 +164,7 @@ def _publish(report: Report, title: str, page: Path | None, as_json: bool) -> No
     say(styled(title, "bold"))
     say()
     for heading, text in report.facts().items():
-        say(styled(f"{heading:8}", "bold"), text)
+        say(styled(f"{heading:7}", "bold"), text)
     if worst := report.worst_layers()[:_LAYERS_SHOWN]:
         say()
         print_table(

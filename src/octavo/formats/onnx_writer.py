@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack
-from copy import deepcopy
 from pathlib import Path
 
 from onnx import GraphProto, ModelProto, TensorProto, numpy_helper
@@ -14,6 +13,7 @@ from octavo.files import refuse_overwrite, replacing
 from octavo.formats.container import stored_bytes
 from octavo.formats.onnx_document import Document
 from octavo.formats.onnx_file import LARGE_BYTES, field_header, place_externally
+from octavo.formats.onnx_messages import model_message
 from octavo.formats.onnx_tensors import stored_size
 from octavo.graph.nodes import Value
 
@@ -25,11 +25,11 @@ _ALIGNMENT = 4096
 
 def write_onnx(document: Document, path: Path) -> list[Path]:
     """Return the files written: `path`, and `path.data` if the model is too large for one."""
-    large = {name: value for name, value in document.constants.items() if _is_large(value)}
-    proto = deepcopy(document.proto)
+    proto, constants = model_message(document.model, document.opsets)
+    large = {name: value for name, value in constants.items() if _is_large(value)}
     proto.graph.initializer.extend(
         numpy_helper.from_array(value.constant, name)
-        for name, value in document.constants.items()
+        for name, value in constants.items()
         if name not in large
     )
     tensors = {
@@ -57,11 +57,6 @@ def write_onnx(document: Document, path: Path) -> list[Path]:
             file.write(headers[name])
             file.write(_contents(value))
     return [path]
-
-
-def document_size(document: Document) -> int:
-    """Estimate the bytes that writing would take."""
-    return document.proto.ByteSize() + sum(map(_size, document.constants.values()))
 
 
 def _opening(proto: ModelProto, inline_bytes: int) -> Iterator[bytes]:

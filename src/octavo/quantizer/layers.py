@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from onnx import NodeProto
 
 from octavo.dtypes.elements import Array
-from octavo.formats.onnx_document import Document
+from octavo.graph.nodes import Node, Value
 from octavo.ops.onnx.math.matmul import DEEPEST_PRODUCT
-from octavo.quantizer.editing import attributes_of, operator_of
+from octavo.quantizer.decisions import read_exactly
 from octavo.quantizer.links import Links, Weights
+from octavo.quantizer.masks import filled
 
 Kind = Literal["matmul", "conv", "table", "other"]
-Tie = tuple[str, tuple[int, ...]]
+Tie = tuple[Value, tuple[int, ...]]
 
 # For each operator: the inputs that may be weights, and their axis of output channels.
 _WEIGHTS = {
@@ -40,22 +40,21 @@ class Layer:
     """One use of weights. `weights` has the output channels first, where the node has them on
     `axis`. `output` is the node's result, or for a MatMul the sum of that and `bias`."""
 
-    node: NodeProto
+    node: Node
     kind: Kind
     position: int
     axis: int
     weights: Weights
     bias: Array | None
-    output: str
-    scope: int
+    output: Value
 
     @property
     def name(self) -> str:
-        return self.node.name or self.output
+        return self.node.name or self.output.name
 
     @property
-    def input(self) -> str:
-        return self.node.input[1 if self.kind == "table" else 0]
+    def input(self) -> Value:
+        return self.node.operands[1 if self.kind == "table" else 0]
 
     @property
     def tie(self) -> Tie:
@@ -63,19 +62,38 @@ class Layer:
         return self.weights.origin, self.weights.order
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(int, self.weights.value.shape))
+
+    @property
     def size(self) -> int:
-        return math.prod(map(int, self.weights.value.shape))
+        return math.prod(self.shape)
+
+    @property
+    def groups(self) -> int:
+        return int(self.node.attributes.get("group", 1))
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups > 1 and self.shape[:2] == (self.groups, 1)
+
+    @property
+    def phases(self) -> int:
+        """A transposed convolution shares out its taps among this many outputs."""
+        strides = self.node.attributes.get("strides", ())
+        return math.prod(strides) if self.node.op == "ConvTranspose" else 1
 
     def array(self) -> Array:
         return self.weights.value.constant
 
 
-def find_layers(document: Document, links: Links) -> list[Layer]:
+def find_layers(links: Links) -> list[Layer]:
     """Return the layers in the order in which they run."""
+    exact = read_exactly(links)
     found = (
-        _layer(links, node, position, axis)
-        for node in document.nodes()
-        for position, axis in _WEIGHTS.get(operator_of(node), {}).items()
+        _layer(links, node, position, axis, exact)
+        for node in links.nodes
+        for position, axis in _WEIGHTS.get(node.op, {}).items()
     )
     layers = [layer for layer in found if layer]
     sizes = {layer.tie: layer.size for layer in layers}
@@ -87,46 +105,58 @@ def find_layers(document: Document, links: Links) -> list[Layer]:
     return [layer for layer in layers if layer.tie not in negligible]
 
 
-def _layer(links: Links, node: NodeProto, position: int, axis: int) -> Layer | None:
-    weights = links.weights(node.input[position])
+def _layer(links: Links, node: Node, position: int, axis: int, exact: set[Value]) -> Layer | None:
+    weights = links.weights(node.input(position))
     if not weights or weights.value.dtype != np.float32 or (rank := weights.value.ndim) < 2:
         return None
-    # A table that holds infinities is a mask, and no scale can represent it.
-    array = weights.value.constant
-    if not array.size or not np.isfinite([array.min(), array.max()]).all():
+    output = next(value for value in node.outputs if links.readers[value])
+    if not _is_learned(array := weights.value.constant, node.op == "Gather", output in exact):
         return None
     axis %= rank
     if axis:
         weights = weights.transposed((axis, *(other for other in range(rank) if other != axis)))
     kind: Kind = "other"
-    bias, output = None, next(filter(None, node.output))
-    exact = array.size // array.shape[axis] <= DEEPEST_PRODUCT
-    if node.op_type == "Gather":
-        if rank != 2 or attributes_of(node).get("axis", 0) % rank:
+    bias, channels = None, array.shape[axis]
+    fits = array.size // channels <= DEEPEST_PRODUCT
+    if node.op == "Gather":
+        if rank != 2 or node.attributes.get("axis", 0) % rank:
             return None
         kind = "table"
-    elif node.op_type == "MatMul" and rank == 2 and exact:
+    elif node.op == "MatMul" and rank == 2 and fits:
         kind = "matmul"
         if add := links.only_reader(output, "Add"):
-            bias = _vector(links, add.input[add.input[0] == output], array.shape[1])
-            output = output if bias is None else add.output[0]
-    elif node.op_type == "Conv" and exact and node.input[0] not in links.constants:
-        bias = _vector(links, node.input[2], len(array)) if any(node.input[2:]) else None
-        kind = "conv" if bias is not None or not any(node.input[2:]) else "other"
-    return Layer(node, kind, position, axis, weights, bias, output, links.scopes[output])
+            bias = _vector(links, add.inputs[add.inputs[0] is output], channels)
+            output = output if bias is None else add.outputs[0]
+    elif node.op in ("Conv", "ConvTranspose") and fits and not links.weights(node.inputs[0]):
+        bias = _vector(links, node.input(2), channels)
+        # The scales of a transposed convolution's weights would be shared among its groups.
+        plain = node.op == "Conv" or node.attributes.get("group", 1) == 1
+        kind = "conv" if plain and (bias is not None or not node.input(2)) else "other"
+    return Layer(node, kind, position, axis, weights, bias, output)
 
 
-def _vector(links: Links, name: str, length: int) -> Array | None:
-    found = links.weights(name)
-    if not found or found.value.shape != (length,) or not np.isfinite(found.value.constant).all():
+def _is_learned(array: Array, is_table: bool, is_read_exactly: bool) -> bool:
+    """Masks, and tables of indices, counts or codes, are no weights: an error is wrong in them."""
+    if not array.size or not np.isfinite([array.min(), array.max()]).all():
+        return False
+    if not (is_table or is_read_exactly):
+        return True
+    is_whole = all(np.array_equal(x, np.rint(x)) for x in (array[-1], array))
+    return not is_whole and not (is_table and (is_read_exactly or filled(array) is not None))
+
+
+def _vector(links: Links, value: Value | None, length: int) -> Array | None:
+    """Return a finite constant with a number for each position on its last axis."""
+    if not (found := links.weights(value)) or found.value.shape[-1:] != (length,):
         return None
-    return found.value.constant
+    array = found.value.constant
+    return array if array.size == length and np.isfinite(array).all() else None
 
 
-def products_by_input(layers: Iterable[Layer]) -> dict[tuple[int, str], list[Layer]]:
-    """Group the matrix products that can share one quantized input."""
-    groups: dict[tuple[int, str], list[Layer]] = {}
+def layers_by_input(layers: Iterable[Layer], kind: Kind = "matmul") -> dict[Value, list[Layer]]:
+    """Group the layers that can share one quantized input."""
+    groups: dict[Value, list[Layer]] = {}
     for layer in layers:
-        if layer.kind == "matmul":
-            groups.setdefault((layer.scope, layer.input), []).append(layer)
+        if layer.kind == kind:
+            groups.setdefault(layer.input, []).append(layer)
     return groups

@@ -1,26 +1,30 @@
-"""Which node makes each of a document's values, and which read it."""
+"""Which nodes read each of a model's values, in bodies too, and which values are weights."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from onnx import NodeProto
+from octavo.compiler.rewriting import Uses
+from octavo.dtypes.elements import is_float
+from octavo.graph.copying import all_nodes, bodies_of, captures_of, graphs_in
+from octavo.graph.nodes import Graph, Node, Value
+from octavo.ops.core.build import build, call
+from octavo.ops.core.interpreter import blaming
 
-from octavo.dtypes.elements import from_onnx, is_float
-from octavo.formats.onnx_document import Document, graphs_in
-from octavo.graph.nodes import Value
-from octavo.ops.core.build import call
-from octavo.quantizer.editing import attributes_of, operator_of
+# What exporters put between a stored constant and its use. Only the first three keep its axes.
+_BETWEEN = (
+    *("Identity", "Transpose", "Cast"),
+    *("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Slice", "Split", "Concat"),
+)
 
 
 @dataclass(frozen=True)
 class Weights:
-    """A float constant. Its axes are those of the stored constant `origin`, in `order`."""
+    """A constant. Its axes are those of `origin`, in `order`."""
 
     value: Value
-    origin: str
+    origin: Value
     order: tuple[int, ...]
 
     def transposed(self, order: tuple[int, ...]) -> Weights:
@@ -29,51 +33,79 @@ class Weights:
 
 
 class Links:
-    """`scopes` numbers the graph that defines each node's outputs; the main graph is 0."""
+    """`nodes` are in running order. `nested` are those inside a body, and `outer` gives the value
+    that each captured input of a body stands for."""
 
-    def __init__(self, document: Document) -> None:
-        self.constants = document.constants
-        self.producers: dict[str, NodeProto] = {}
-        self.readers: dict[str, list[NodeProto]] = defaultdict(list)
-        self.scopes: dict[str, int] = {}
-        self.outputs: set[str] = set()
-        for scope, graph in enumerate(graphs_in(document.proto.graph)):
-            self.outputs.update(info.name for info in graph.output)
-            for node in graph.node:
-                self.producers |= dict.fromkeys(filter(None, node.output), node)
-                self.scopes |= dict.fromkeys(node.output, scope)
-                for name in dict.fromkeys(node.input):
-                    self.readers[name].append(node)
+    def __init__(self, graph: Graph) -> None:
+        self.nodes = list(all_nodes(graph))
+        self.nested = set(self.nodes).difference(graph.nodes())
+        self.readers = Uses(graph, self.nodes).readers
+        for body in list(graphs_in(graph))[1:]:
+            for value in body.outputs:
+                self.readers[value].append(None)
+        self.outer: dict[Value, Value] = {}
+        self._folded: dict[Value, Weights] = {}
+        for node in self.nodes:
+            for body in bodies_of(node):
+                self.outer |= captures_of(node, body)
+        self._fold(graph)
 
-    def maker(self, names: Iterable[str], operator: str) -> NodeProto | None:
-        """Return the first node of this operator that makes one of these values."""
-        nodes = map(self.producers.get, names)
-        return next((node for node in nodes if operator_of(node) == operator), None)
+    def only_reader(self, value: Value, *operators: str) -> Node | None:
+        """Return the one thing that needs a value, if it is one of these operators."""
+        readers = self.readers[value]
+        node = readers[0] if len(readers) == 1 else None
+        return node if node and node.op in operators else None
 
-    def only_reader(self, name: str, *operators: str) -> NodeProto | None:
-        """Return the one thing that needs a node's output, if it is one of these operators."""
-        readers = self.readers[name]
-        if len(readers) != 1 or name in self.outputs or operator_of(readers[0]) not in operators:
-            return None
-        return readers[0] if self.scopes[readers[0].output[0]] == self.scopes.get(name) else None
-
-    def weights(self, name: str) -> Weights | None:
+    def weights(self, value: Value | None) -> Weights | None:
         """Find a float constant, through the nodes that exporters put between it and its use."""
-        between = []
-        while operator_of(node := self.producers.get(name)) in ("Identity", "Transpose", "Cast"):
-            assert node
-            between.append(node)
-            name = node.input[0]
-        if (value := self.constants.get(name)) is None or not is_float(value.dtype):
-            return None
-        found = Weights(value, name, tuple(range(value.ndim)))
-        for node in reversed(between):
-            attributes = attributes_of(node)
-            if node.op_type == "Transpose":
-                found = found.transposed(tuple(attributes.get("perm") or range(value.ndim)[::-1]))
-            elif node.op_type == "Cast":
-                dtype = from_onnx(attributes["to"])
-                if not is_float(dtype) or dtype.itemsize < found.value.dtype.itemsize:
-                    return None
-                found = Weights(call("Cast", found.value, to=attributes["to"]), name, found.order)
+        found = self._constant(value)
+        return found if found and is_float(found.value.dtype) else None
+
+    def behind(self, values: Iterable[Value], passes: Callable[[Node], bool]) -> set[Value]:
+        """Return these values and all that they are computed from, through nodes that pass."""
+        found: set[Value] = set()
+        waiting = list(values)
+        while waiting:
+            if (value := waiting.pop()) in found:
+                continue
+            found.add(value)
+            if value in self.outer:
+                waiting.append(self.outer[value])
+            elif (node := value.producer) and passes(node):
+                waiting += node.operands
+                waiting += (result for body in bodies_of(node) for result in body.outputs)
         return found
+
+    def _constant(self, value: Value | None) -> Weights | None:
+        while value in self.outer:
+            value = self.outer[value]
+        if value and value.is_constant and value.type:
+            return Weights(value, value, tuple(range(value.ndim)))
+        return self._folded.get(value) if value else None
+
+    def _fold(self, graph: Graph) -> None:
+        for node in graph.nodes():
+            for body in bodies_of(node):
+                self._fold(body)
+            if node.op not in _BETWEEN or not all(map(self._constant, node.operands)):
+                continue
+            found = [self._constant(value) for value in node.inputs]
+            inputs, first = [x.value if x else None for x in found], found[0]
+            assert first
+            with blaming(node):
+                results = build(node.op, inputs, node.attributes, len(node.outputs))
+            for value, result in zip(node.outputs, results, strict=True):
+                if node.op == "Cast" and is_float(result.dtype) and not _widens(first, result):
+                    continue
+                if node.op == "Transpose":
+                    order = node.attributes.get("perm") or range(result.ndim)[::-1]
+                    self._folded[value] = first.transposed(tuple(order))
+                elif node.op in ("Identity", "Cast"):
+                    self._folded[value] = Weights(result, first.origin, first.order)
+                else:
+                    self._folded[value] = Weights(result, value, tuple(range(result.ndim)))
+
+
+def _widens(source: Weights, result: Value) -> bool:
+    """Integers that are cast to floats are quantized already."""
+    return is_float(source.value.dtype) and source.value.dtype.itemsize <= result.dtype.itemsize

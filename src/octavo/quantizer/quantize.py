@@ -4,59 +4,62 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from octavo.errors import FileAccessError, InvalidTypeError, InvalidValueError, MissingFileError
-from octavo.files import FilePath
+from octavo.files import FilePath, has_extension, refuse_overwrite
 from octavo.formats.onnx_document import Document
 from octavo.formats.onnx_reader import Source
 from octavo.formats.onnx_writer import write_onnx
-from octavo.quantizer.budget import Raises, meet_budget
-from octavo.quantizer.comparison import (
-    Yardstick,
-    describe_layers,
-    name_of,
-    read_float_model,
-    size_of,
-)
-from octavo.quantizer.dynamic import DynamicScheme
-from octavo.quantizer.editing import Editor
-from octavo.quantizer.int4 import Int4Scheme
-from octavo.quantizer.layers import Layer
-from octavo.quantizer.options import Mode, check_options
-from octavo.quantizer.preparation import prepare
-from octavo.quantizer.report import ModelReport, Report
-from octavo.quantizer.running import Runner
-from octavo.quantizer.samples import (
+from octavo.quantizer.calibration.samples import (
     LARGEST_BATCH,
-    Feeds,
     SampleSource,
     hold_out,
     read_samples,
+    sample_files,
     spread,
 )
-from octavo.quantizer.scheme import LAST_BIT, Context, Progress, Scheme, quiet
-from octavo.quantizer.static import CLIPPING, StaticScheme
+from octavo.quantizer.context import Context
+from octavo.quantizer.layers import Layer
+from octavo.quantizer.modes.dynamic import DynamicScheme
+from octavo.quantizer.modes.int4 import Int4Scheme
+from octavo.quantizer.modes.scheme import Scheme
+from octavo.quantizer.modes.static import StaticScheme
+from octavo.quantizer.options import Metric, Mode, check_metric, check_options, listed_names
+from octavo.quantizer.preparation import prepare
+from octavo.quantizer.progress import Progress, quiet
+from octavo.quantizer.report.comparison import describe_layers
+from octavo.quantizer.report.findings import ModelReport
+from octavo.quantizer.report.judge import Budget, budget_used
+from octavo.quantizer.report.report import Report
+from octavo.quantizer.report.yardstick import Yardstick
+from octavo.quantizer.running import Feeds
+from octavo.quantizer.search import Search
+from octavo.quantizer.selection import select_layers
+from octavo.quantizer.sources import name_of, read_float_model
 from octavo.session.packing import pack
 
-# Round came in opset 11; scales for each channel and casts of bfloat16 in 13; blocks in 21.
-_OPSETS = {"dynamic": 11, "static": 13, "int4": 21}
-_CONTRIB_OPSET = 13
-_MOST_MEASURED = 32
-# Larger integers are slower to multiply on x86 without VNNI, and clipping also risks extremes that
-# the samples lack. So these are used only if they leave at most this share of the error.
-_MUST_LEAVE = {CLIPPING: 0.85, LAST_BIT: 0.6}
+_MOST_MEASURED = 64
+# Samples are thinned out so that a pass over them takes at most this many multiply-adds. There are
+# a dozen passes that measure, and one that calibrates.
+_MEASURING_WORK, _CALIBRATING_WORK, _FEWEST_CALIBRATED = 1.5e11, 1e12, 16
+# Four-bit weights are chosen to give up quality for room, so their default budget is wider.
+_INT4_SLACK = 4
 
 
 def quantize_model(
     source: Source,
     target: FilePath,
-    mode: Mode = "dynamic",
+    mode: Mode = "auto",
     samples: SampleSource | None = None,
     max_error: float | None = None,
     *,
+    metric: Metric | None = None,
+    outputs: str | Iterable[str] | None = None,
+    exclude: str | Iterable[str] = (),
     reduce_range: bool = False,
     contrib_operators: bool = False,
     trace_layers: bool = True,
@@ -65,51 +68,72 @@ def quantize_model(
 ) -> Report:
     """Quantize a float ONNX model, and write it as ONNX, or packed if `target` ends in `.octavo`.
 
-    `dynamic` needs no data, `static` needs `samples`, and `int4` is better with them. They are any
-    iterable of feeds, an `.npz` file or a folder of them. With `max_error`, the worst layers stay
-    in higher precision until every output's relative RMS error is within it; if that cannot be
-    done, nothing is written. `reduce_range` uses seven bits of the eight, which x86 without VNNI
-    multiplies faster. `contrib_operators` lets `int4` write ONNX Runtime's `com.microsoft`
-    operators. `trace_layers` finds each layer's error, at the cost of a float run for each.
-    `progress` is called with a task, the parts of it that are done, and their number or 0.
+    `samples` are any iterable of feeds, an `.npz` file or a folder of them. With them, `auto`
+    chooses each layer's precision, and every mode is held to a budget: layers are raised in
+    precision until the model is within it, and if that cannot be done, nothing is written.
+
+    By default each output has the limit that suits its kind. `max_error` sets another, on the
+    relative RMS error or on `metric`, and `math.inf` sets none. `metric` is "rms", "cosine", "kl",
+    "top1", or a function of the float and the quantized outputs, by name, that returns an error.
+    `outputs` names those to judge. `exclude` has operators, or names and patterns of layers, to
+    keep in float.
+
+    `reduce_range` uses seven bits of the eight, which x86 without VNNI multiplies faster.
+    `contrib_operators` lets `int4` write ONNX Runtime's `com.microsoft` operators. `trace_layers`
+    reports each layer's error. `progress` is called with a task, the parts of it that are done, and
+    their number or 0.
     """
     check_options(mode, samples is not None, max_error, reduce_range, contrib_operators)
+    check_metric(metric, samples is not None)
+    judged = None if outputs is None else listed_names(outputs, "outputs")
+    budget = Budget(max_error, metric, judged, _INT4_SLACK if mode == "int4" else 1)
     path = _writable(target)
     progress = progress or quiet
     progress("Reading", 0, 0)
     document = read_float_model(source)
     if path.exists() and any(file.exists() and path.samefile(file) for file in document.files):
         raise InvalidValueError(f'"{target}" is the float model itself; name another target')
-    opset = _CONTRIB_OPSET if contrib_operators else _OPSETS[mode]
-    context = Context(prepare(document, opset), progress, threads, reduce_range, contrib_operators)
+    refuse_overwrite(path, sample_files(samples))
+    budget.check(original := document.model)
+    context = Context(prepare(original), progress, threads, reduce_range, contrib_operators)
     if not context.layers:
         raise InvalidValueError(
             f"{name_of(source)} has no float weights to quantize; if it is quantized already, "
             "start from its float original"
         )
+    layers, notes = select_layers(context, listed_names(exclude, "exclude"))
     with ExitStack() as stack:
-        original, calibrates = document.model(), mode != "dynamic"
+        calibrates = mode != "dynamic"
         feeds = read_samples(samples, original.inputs, stack, 1 if calibrates else LARGEST_BATCH)
         calibration, unseen = hold_out(feeds) if calibrates else ((), feeds)
         measured = spread(calibration if unseen is None else unseen, _MOST_MEASURED)
-        yardstick = Yardstick(context, original, measured, stack)
-        search = _Search(context, _schemes(mode, context, calibration), yardstick)
-        raises = search.run(max_error)
-        result, precisions = search.build(raises)
-        errors, seconds = yardstick.assess(result.model())
-        blames = yardstick.blame(result.model()) if measured and trace_layers else {}
+        yardstick = Yardstick(context, original, measured, budget, stack, _MEASURING_WORK)
+        if mode != "int4":
+            most = max(_FEWEST_CALIBRATED, int(_CALIBRATING_WORK // yardstick.work))
+            calibration = spread(calibration, most)
+        schemes = _schemes(mode, context, layers, calibration)
+        options = {"eager": mode == "auto", "by_size": mode == "int4"}
+        search = Search(context, layers, schemes, yardstick, **options)
+        result = search.run()
+        timed = yardstick.timed
+        seconds = result.runner.seconds(timed) if result.runner and timed is not None else None
+        result.runner = None
+        blames = result.blames or {}
+        if measured and trace_layers and not blames:
+            blames = search.tracer.blame(result.model)
         progress("Writing", 0, 0)
-        original_size, files = size_of(document), _write(result, path)
+        files = _write(replace(document, model=result.model), path)
     return Report(
         mode=mode,
-        original=ModelReport(name_of(source), original_size, yardstick.seconds),
+        original=ModelReport(name_of(source), document.bytes, yardstick.seconds),
         quantized=ModelReport(str(target), sum(file.stat().st_size for file in files), seconds),
         shapes=yardstick.shapes(),
-        errors=errors,
-        measured=len(measured),
+        outputs=result.outputs,
+        measured=len(yardstick.samples),
         held_out=unseen is not None,
-        layers=describe_layers(context.layers, lambda x: precisions.get(x, "float"), blames),
-        notes=[*yardstick.notes, *(f"The weights are in {file}." for file in files[1:])],
+        layers=describe_layers(context.layers, result.precisions, blames if trace_layers else {}),
+        notes=[*notes, *yardstick.notes, *(f"The weights are in {file}." for file in files[1:])],
+        repaired=budget_used(search.first_outputs) > 1,
     )
 
 
@@ -125,54 +149,22 @@ def _writable(target: FilePath) -> Path:
     return path
 
 
-def _schemes(mode: str, context: Context, samples: Sequence[Feeds]) -> list[Scheme]:
-    """Return a mode's scheme, and then any that is more precise but still not float."""
+def _schemes(
+    mode: Mode, context: Context, layers: Sequence[Layer], samples: Sequence[Feeds]
+) -> list[Scheme]:
+    """Return a mode's cheapest scheme, and then any that are more precise but still not float."""
     if mode == "int4":
-        return [Int4Scheme(context, samples), DynamicScheme(context, last_bit=True)]
-    return [StaticScheme(context, samples) if mode == "static" else DynamicScheme(context)]
-
-
-class _Search:
-    """Builds the models that schemes can make, and measures them to choose one."""
-
-    def __init__(self, context: Context, schemes: Sequence[Scheme], yardstick: Yardstick) -> None:
-        self._context, self._schemes, self._yardstick = context, schemes, yardstick
-
-    def run(self, max_error: float | None) -> Raises:
-        refinements = self._schemes[0].refinements
-        if not self._yardstick.samples or not (refinements or max_error):
-            return {}
-        refinements.update(dict.fromkeys(refinements, True))
-        error = self._error({})
-        for name in refinements:
-            refinements[name] = False
-            without = self._error({}, f"Trying without {name}")
-            affordable = max_error is None or without <= max_error
-            refinements[name] = error <= without * (_MUST_LEAVE.get(name, 1) if affordable else 1)
-            error = error if refinements[name] else without
-        if max_error is None or error <= max_error:
-            return {}
-        return meet_budget(
-            *(self._context.layers, len(self._schemes), max_error),
-            lambda raises: self._error(raises, "Raising the worst layers' precision"),
-            lambda raises: self._yardstick.blame(self.build(raises)[0].model()),
-        )
-
-    def build(self, raises: Raises) -> tuple[Document, dict[Layer, str]]:
-        editor, precisions = Editor(self._context.document), dict[Layer, str]()
-        for level, scheme in enumerate(self._schemes):
-            layers = [layer for layer in self._context.layers if raises.get(layer, 0) == level]
-            precisions.update(scheme.apply(editor, layers))
-        return editor.finish(), precisions
-
-    def _error(self, raises: Raises, task: str = "Measuring the error") -> float:
-        model = self.build(raises)[0].model()
-        self._context.progress(task, 0, 0)
-        return self._yardstick.errors(Runner(model, self._context.threads), task).worst()
+        return [Int4Scheme(context, layers, samples), DynamicScheme(context, last_bit=True)]
+    if mode == "dynamic" or not samples:
+        return [DynamicScheme(context)]
+    static = StaticScheme(context, layers, samples)
+    if mode == "static":
+        return [static]
+    return [static, DynamicScheme(context), DynamicScheme(context, last_bit=True)]
 
 
 def _write(document: Document, path: Path) -> list[Path]:
-    if path.suffix != ".octavo":
+    if not has_extension(path, ".octavo"):
         return write_onnx(document, path)
     with tempfile.TemporaryDirectory() as folder:
         pack(write_onnx(document, Path(folder, "model.onnx"))[0], path)

@@ -1,48 +1,66 @@
-"""Run models, to see their values, their errors and their speed."""
+"""Run models, to see their values and their speed."""
 
 from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Iterable, Mapping
+import zlib
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from octavo.dtypes.elements import Array, is_float
-from octavo.engine.diagnostics.origins import values_by_name
+from octavo.dtypes.elements import Array
+from octavo.engine.diagnostics.reports import profile
 from octavo.engine.program import Program
-from octavo.formats.npz import flattened
+from octavo.graph.copying import all_nodes, copy_graph
 from octavo.graph.model import Model
-from octavo.graph.nodes import Graph
-from octavo.quantizer.samples import Feeds
+from octavo.graph.nodes import Value, untyped
+from octavo.ops.core.table import lookup
 from octavo.session.feeds import checked_inputs, input_types
 from octavo.session.synthetic_inputs import invent_feeds
 from octavo.session.timing import time_calls
 
+Feeds = Mapping[str, Any]
+
 _TIMING_SECONDS = 0.25
+# Storing an element of a step's result takes about as long as this many multiply-adds.
+_STORE_WORK = 20
+
+
+class Tap(NamedTuple):
+    """`listener` is lent a value whenever it is computed, and may return one to take its place.
+
+    Give a convolution's input or result its `rank`. The listener then gets the channels last, as
+    they are stored, which saves moving them there and back.
+    """
+
+    value: Value
+    listener: Callable[[Array], Array | None]
+    rank: int = 0
 
 
 class Runner:
-    """Computes a model's outputs, or else the values that have these names."""
+    """Computes a model's outputs. Its random operators give the same numbers in every run, and in
+    every model that was made from the same one."""
 
-    def __init__(self, model: Model, threads: int | None, names: Iterable[str] = ()) -> None:
-        self._ports, graph = model.inputs, model.graph
-        self.names = list(dict.fromkeys(names))
-        if self.names:
-            named = {v.name: v for node in graph.nodes() for v in node.operands}
-            named |= values_by_name(graph)
-            graph = Graph(graph.inputs, [named[name] for name in self.names])
-        else:
-            self.names = [port.name for port in model.outputs]
+    def __init__(self, model: Model, threads: int | None, taps: Iterable[Tap] = ()) -> None:
+        self._ports, self._names = model.inputs, [port.name for port in model.outputs]
+        tapped: dict[Value, Value] = {}
+        for value, listener, rank in taps:
+            x = tapped.get(value, value)
+            x = untyped("Transpose", x, perm=(0, *range(2, rank), 1)) if rank else x
+            x = untyped("octavo.Tap", x, listener=listener)
+            tapped[value] = (
+                untyped("Transpose", x, perm=(0, rank - 1, *range(1, rank - 1))) if rank else x
+            )
+        graph = copy_graph(model.graph, tapped)
+        for node in all_nodes(graph):
+            if "seed" in lookup(node.op).defaults:
+                node.attributes.setdefault("seed", zlib.crc32(node.outputs[0].name.encode()) >> 8)
         self._program = Program(graph, input_types(self._ports), threads)
 
     def __call__(self, feeds: Feeds) -> dict[str, Any]:
-        return dict(zip(self.names, self._program.run(self.inputs(feeds)), strict=True))
-
-    def inputs(self, feeds: Feeds) -> list[Any]:
-        return checked_inputs(feeds, self._ports)
+        return dict(zip(self._names, self._program.run(self._inputs(feeds)), strict=True))
 
     def invent_feeds(self) -> Feeds:
         variants = self._program.variants
@@ -50,50 +68,14 @@ class Runner:
 
     def seconds(self, feeds: Feeds) -> float:
         """Return the median time of a run, after one that may have to compile."""
-        run = partial(self._program.run, self.inputs(feeds))
+        run = partial(self._program.run, self._inputs(feeds))
         run()
         return statistics.median(time_calls(run, _TIMING_SECONDS, at_least=1))
 
+    def work(self, feeds: Feeds) -> int:
+        """Return what a run takes, in multiply-adds. Unlike a time, it is the same every time."""
+        steps = profile(self._program, self._inputs(feeds), 1)
+        return sum(x.multiply_adds + _STORE_WORK * math.prod(x.shape or ()) for x in steps)
 
-class Errors:
-    """Relative RMS errors, `|actual - expected| / |expected|`, by output and over all samples."""
-
-    def __init__(self) -> None:
-        self._squares: dict[str, Array] = {}
-        self._floats: set[str] = set()
-
-    def add(self, actual: Mapping[str, Any], expected: Mapping[str, Any]) -> Errors:
-        for name, wanted in expected.items():
-            got = dict(flattened({name: actual[name]}))
-            for part, array in flattened({name: wanted}):
-                if array.dtype.kind in "biu" or is_float(array.dtype):
-                    squares = _squares(got.get(part), array)
-                    self._squares[name] = self._squares.get(name, 0) + squares
-                    self._floats.update([name] * is_float(array.dtype))
-        return self
-
-    def by_output(self) -> dict[str, float]:
-        """Integer outputs, such as labels, count only in a model that has no others."""
-        return {
-            name: math.sqrt(wrong / whole) if whole else math.inf if wrong else 0.0
-            for name, (wrong, whole) in self._squares.items()
-            if name in self._floats or not self._floats
-        }
-
-    def worst(self) -> float:
-        return max(self.by_output().values(), default=0.0)
-
-
-def _squares(actual: Array | None, expected: Array) -> Array:
-    """Sum the squares of the differences and of the values. Equal infinities and NaNs agree."""
-    if actual is None or actual.shape != expected.shape:
-        return np.array([math.inf, 0])
-    wide = np.result_type(np.float32, expected.dtype if expected.dtype.kind != "V" else np.float32)
-    actual, expected = (x.astype(wide, copy=False).ravel() for x in (actual, expected))
-    if not (finite := np.isfinite(expected)).all():
-        if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
-            return np.array([math.inf, 0])
-        actual, expected = actual[finite], expected[finite]
-    with np.errstate(all="ignore"):
-        sums = [np.einsum("i,i", x, x, dtype=np.float64) for x in (actual - expected, expected)]
-    return np.nan_to_num(sums, nan=math.inf, posinf=math.inf)
+    def _inputs(self, feeds: Feeds) -> list[Any]:
+        return checked_inputs(feeds, self._ports)

@@ -13,8 +13,8 @@ from support.float_models import (
 )
 
 import octavo
-from octavo.quantizer import int4
-from octavo.quantizer.blocks import BLOCK, quantize_blocks
+from octavo.quantizer.modes import int4
+from octavo.quantizer.modes.blocks import BLOCK, quantize_blocks
 
 
 def restored(weights, moments=None):

@@ -16,6 +16,7 @@ _CHUNK_ELEMENTS = 1 << 17
 # The bins near zero are narrower than a quarter of a step, so their rounding is known. Beyond this
 # many steps, a bin's rounding errors are taken to be uniform.
 _RESOLVED_STEPS = 4
+_LEAST_WIDTH = 1e-30
 
 
 class Histogram:
@@ -64,6 +65,11 @@ class Histogram:
         signed = np.stack([magnitudes, -magnitudes])
         return np.clip(signed, self.low[:, None, None], self.high[:, None, None])
 
+    def width(self) -> float:
+        """Return the width of the range of all channels, which is 0 if it has no scale."""
+        width = float(self.high.max()) - float(self.low.min())
+        return width if width >= _LEAST_WIDTH else 0.0
+
     def means(self) -> Array:
         return self.sums / max(1, self.rows)
 
@@ -110,7 +116,7 @@ class Grid:
     @classmethod
     def covering(cls, low: float, high: float) -> Grid:
         """`low` is at most zero, and `high` at least."""
-        if high - low < 1e-30:
+        if high - low < _LEAST_WIDTH:
             return cls(1.0, 0)
         scale = (high - low) / 255
         return cls(float(np.float32(scale)), round(-low / scale))

@@ -1,4 +1,4 @@
-"""Move outliers between a layer's input and its weights, knowing only the model.
+"""SmoothQuant-style equalization with no samples: from the weights and the normalizations alone.
 
 `(x / f) @ (f * w)` is the same product for any factor `f` on each input channel. A channel that is
 large in `x` coarsens its whole row, and one that is large in `w` coarsens every column.
@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from octavo.compiler.rewriting import made_by
 from octavo.dtypes.elements import Array
-from octavo.quantizer.editing import operator_of
+from octavo.graph.nodes import Node, Value
 from octavo.quantizer.layers import Layer
 from octavo.quantizer.links import Links
 
@@ -36,10 +37,10 @@ class _Normalization(NamedTuple):
 
     gain: Array
     shift: Array | float
-    terms: Sequence[str]
+    terms: Sequence[Value]
 
 
-def balancing_factors(links: Links, readers: Sequence[Layer]) -> Array:
+def equalizing_factors(links: Links, readers: Sequence[Layer]) -> Array:
     """Return a factor for each channel of the input that these layers share."""
     heights = _relative(np.sqrt(sum(_row_energies(layer.array()) for layer in readers)))
     if (spread := _normalized_spread(links, readers[0].input, len(heights))) is None:
@@ -61,9 +62,9 @@ def _relative(sizes: Array) -> Array:
     return np.clip(sizes / typical, 1 / _MOST_RATIO, _MOST_RATIO).astype(np.float32)
 
 
-def _normalized_spread(links: Links, name: str, channels: int) -> Array | None:
+def _normalized_spread(links: Links, value: Value, channels: int) -> Array | None:
     """If a normalization makes this value, say how far each of its channels reaches."""
-    if not (own := _normalization(links, name, channels)):
+    if not (own := _normalization(links, value, channels)):
         return None
     # In BERT and its kin, the residual comes from the normalization before, whose large channels
     # are therefore large again in this one's input.
@@ -72,26 +73,30 @@ def _normalized_spread(links: Links, name: str, channels: int) -> Array | None:
     return own.gain * inherited + _SHIFT_WEIGHT * own.shift
 
 
-def _normalization(links: Links, name: str, channels: int) -> _Normalization | None:
+def _normalization(links: Links, value: Value, channels: int) -> _Normalization | None:
     """Recognise a normalization that is one operator, or spelled out with a gain at its end."""
 
-    def vector(names: Sequence[str]) -> Array | None:
-        found = (links.weights(name) for name in names)
+    def vector(values: Sequence[Value | None]) -> Array | None:
+        found = map(links.weights, values)
         arrays = [w.value.constant for w in found if w and w.value.shape == (channels,)]
         return np.nan_to_num(np.abs(arrays[0].astype(np.float32))) if arrays else None
 
-    node, shift = links.producers.get(name), None
-    if node and node.output[0] == name and (places := _NORMALIZATIONS.get(operator_of(node))):
-        gain, shift, *_ = (*(vector(node.input[i : i + 1]) for i in places), None)
-        terms = node.input[: places[0]]
+    node, shift = value.producer, None
+    if node and node.outputs[0] is value and (places := _NORMALIZATIONS.get(node.op)):
+        gain, shift, *_ = (*(vector([node.input(i)]) for i in places), None)
+        terms = node.operands[: places[0]]
     else:
-        if add := links.maker([name], "Add"):
-            shift = vector(add.input)
-        if not (node := links.maker(add.input if add and shift is not None else [name], "Mul")):
+        if add := made_by(value, "Add"):
+            shift = vector(add.inputs)
+        if not (node := _maker(add.operands if add and shift is not None else [value], "Mul")):
             return None
-        gain, terms = vector(node.input), []
-        if division := links.maker(node.input, "Div"):
-            terms = (links.maker(division.input[:1], "Sub") or division).input[:1]
-    if total := len(terms) == 1 and links.maker(terms, "Add"):
-        terms = total.input
+        gain, terms = vector(node.inputs), []
+        if division := _maker(node.operands, "Div"):
+            terms = (made_by(division.operands[0], "Sub") or division).operands[:1]
+    if total := len(terms) == 1 and made_by(terms[0], "Add"):
+        terms = total.operands
     return None if gain is None else _Normalization(gain, 0 if shift is None else shift, terms)
+
+
+def _maker(values: Sequence[Value], operator: str) -> Node | None:
+    return next(filter(None, (made_by(value, operator) for value in values)), None)

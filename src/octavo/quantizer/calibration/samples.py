@@ -17,12 +17,12 @@ from octavo.files import FilePath
 from octavo.formats.npz import read_feed_rows
 from octavo.graph.model import Port
 from octavo.ops.core.interpreter import blaming
+from octavo.quantizer.running import Feeds
 from octavo.session.feeds import accepted, check_names
 
 # A model is measured on batches as they are given, up to this size.
 LARGEST_BATCH = 32
 
-Feeds = Mapping[str, Any]
 SampleSource: TypeAlias = "FilePath | Feeds | Iterable[Feeds | FilePath | np.ndarray[Any, Any]]"
 
 
@@ -31,10 +31,13 @@ class Spool(Sequence[Any]):
 
     def __init__(self, stack: ExitStack, items: Iterable[Any] = ()) -> None:
         self._file = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        self._offsets = []
+        self._offsets: list[int] = []
         for item in items:
-            self._offsets.append(self._file.tell())
-            pickle.dump(item, self._file, pickle.HIGHEST_PROTOCOL)
+            self.append(item)
+
+    def append(self, item: Any) -> None:
+        self._offsets.append(self._file.seek(0, os.SEEK_END))
+        pickle.dump(item, self._file, pickle.HIGHEST_PROTOCOL)
 
     def __len__(self) -> int:
         return len(self._offsets)
@@ -67,7 +70,7 @@ def hold_out(samples: Sequence[Feeds]) -> tuple[Sequence[Feeds], Sequence[Feeds]
         return samples, None
     # Samples often repeat in some order, so a fixed stride could hold out a whole kind of them.
     order = np.random.default_rng(0).permutation(len(samples)).tolist()
-    count = min(16, max(4, len(samples) // 8))
+    count = min(64, max(4, len(samples) // 5))
     return Selection(samples, sorted(order[count:])), Selection(samples, sorted(order[:count]))
 
 
@@ -105,6 +108,12 @@ def split(feeds: Feeds, ports: Sequence[Port], batch: int) -> Iterator[Feeds]:
     """Yield the samples that are stacked in some feeds, in batches of at most this many."""
     for piece in _pieces(feeds, ports, batch) or [None]:
         yield feeds if piece is None else {name: x[piece] for name, x in feeds.items()}
+
+
+def sample_files(source: SampleSource | None) -> list[FilePath]:
+    """Return the files that samples are read from, as far as that does not use up an iterator."""
+    items = _items(source) if isinstance(source, str | os.PathLike | list | tuple) else ()
+    return [item for item in items if isinstance(item, str | os.PathLike)]
 
 
 def _items(source: SampleSource) -> Iterable[Any]:

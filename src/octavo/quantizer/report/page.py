@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from html import escape
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from octavo.quantizer.report import LayerReport, Report
+from octavo.quantizer.report.findings import LayerReport
 
 _WORST = 5
 
@@ -26,6 +24,7 @@ p { color: var(--faint); margin: .2rem 0 .8rem }
 dl { display: grid; grid-template-columns: auto 1fr; gap: .2rem 1.5rem }
 dt { font-weight: 600 }
 dd { margin: 0 }
+dd:first-of-type { font-weight: 600 }
 .chart { position: relative; display: flex; height: 11rem; margin: 1.4rem 0 0 3.6rem }
 .chart a { flex: 1; min-width: 0; max-width: 4rem; display: flex; align-items: end; z-index: 1 }
 .chart a:hover, tr:target { background: var(--rule) }
@@ -45,27 +44,33 @@ tr.worst td:first-child, tr.worst td:last-child { color: var(--worst); font-weig
 """
 
 
-def render(report: Report) -> str:
-    title = escape(f"{report.quantized.name} against {report.original.name}")
-    facts = (f"<dt>{name}</dt><dd>{escape(text)}</dd>" for name, text in report.facts().items())
-    parts = [f"<h1>{title}</h1>", f"<dl>{''.join(facts)}</dl>"]
-    parts += [f"<p>{escape(note)}</p>" for note in report.notes]
-    worst = report.worst_layers()[:_WORST]
+def render(
+    title: str,
+    facts: Mapping[str, str],
+    notes: Sequence[str],
+    layers: Sequence[LayerReport],
+    ranked: Sequence[LayerReport],
+) -> str:
+    """`ranked` are the layers that have an effect, the largest first."""
+    title, worst = escape(title), ranked[:_WORST]
+    terms = (f"<dt>{name}</dt><dd>{escape(text)}</dd>" for name, text in facts.items())
+    parts = [f"<h1>{title}</h1>", f"<dl>{''.join(terms)}</dl>"]
+    parts += [f"<p>{escape(note)}</p>" for note in notes]
     if worst:
         parts += [
             "<h2>Effect on the output</h2>",
             "<p>The error that the output would have if only this layer were quantized. "
             "The layers with most are orange. Click a bar to find its layer.</p>",
-            _chart(report.layers, worst, lambda layer: layer.effect),
+            _chart(layers, worst, lambda layer: layer.effect),
             "<h2>Each layer's own error</h2>",
             "<p>What the layer adds to its result, with all that lies between it and the layers "
             "before it.</p>",
-            _chart(report.layers, worst, lambda layer: layer.own_error),
+            _chart(layers, worst, lambda layer: layer.own_error),
         ]
-    if report.layers:
+    if layers:
         parts += [
             "<h2>Layers, worst first</h2>" if worst else "<h2>Layers</h2>",
-            _table(report, worst),
+            _table(layers, worst),
         ]
     body = "\n".join(parts)
     return (
@@ -101,11 +106,11 @@ def _chart(
     )
 
 
-def _table(report: Report, worst: Sequence[LayerReport]) -> str:
+def _table(layers: Sequence[LayerReport], worst: Sequence[LayerReport]) -> str:
+    shown = 3 if any(layer.precision for layer in layers) else 2
+
     def row(tag: str, number: str, texts: Sequence[str], figures: Sequence[str]) -> str:
-        cells = [
-            f"<{tag}>{escape(text)}</{tag}>" for text in (number, *texts[: 2 + bool(report.mode)])
-        ]
+        cells = [f"<{tag}>{escape(text)}</{tag}>" for text in (number, *texts[:shown])]
         return "".join(cells + [f'<{tag} class="number">{text}</{tag}>' for text in figures])
 
     head = row("th", "#", ["Layer", "Operator", "Precision"], ["Weights", "Own error", "Effect"])
@@ -118,7 +123,7 @@ def _table(report: Report, worst: Sequence[LayerReport]) -> str:
             [f"{x.weights:,}", _figure(x.own_error), _figure(x.effect)],
         )
         + "</tr>"
-        for number, x in sorted(enumerate(report.layers, 1), key=lambda n: -(n[1].effect or 0))
+        for number, x in sorted(enumerate(layers, 1), key=lambda n: -(n[1].effect or 0))
     ]
     return "\n".join([f'<div class="scroll"><table><tr>{head}</tr>', *rows, "</table></div>"])
 

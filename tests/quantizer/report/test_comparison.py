@@ -18,8 +18,8 @@ from support.float_models import (
 )
 
 import octavo
-from octavo.quantizer import attribution
-from octavo.quantizer.running import Errors
+from octavo.quantizer.report import attribution
+from octavo.quantizer.report.measures import Errors
 
 
 def damaged(name):

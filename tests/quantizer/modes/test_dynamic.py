@@ -80,7 +80,7 @@ def test_the_last_bit_is_given_up_for_speed_unless_the_budget_needs_it(target):
     weights, x = (rng.uniform(-1, 1, shape).astype(np.float32) for shape in ((64, 20), (50, 64)))
     quantize(linear(weights), target)
     coarse = error(in_octavo(target, {"x": x}), x @ weights)
-    report = quantize(linear(weights), target, samples={"x": x}, max_error=0.8 * coarse)
+    report = quantize(linear(weights), target, "dynamic", {"x": x}, max_error=0.8 * coarse)
     assert {layer.precision for layer in report.layers} == {"int8 dynamic"}
     assert coarse < 0.012 and error(in_octavo(target, {"x": x}), x @ weights) <= 0.8 * coarse
 

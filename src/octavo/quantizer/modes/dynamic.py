@@ -17,13 +17,17 @@ import numpy as np
 from onnx import TensorProto
 
 from octavo.dtypes.elements import Array
-from octavo.quantizer.balancing import balancing_factors
-from octavo.quantizer.channels import Channels, norm_scales, pair_scales, quantize_channels
+from octavo.graph.nodes import Node, Value
+from octavo.quantizer.context import Context
 from octavo.quantizer.editing import Editor, Operand
-from octavo.quantizer.layers import Layer, Tie, products_by_input
-from octavo.quantizer.scheme import LAST_BIT, Context, tracked
+from octavo.quantizer.layers import Layer, Tie, layers_by_input
+from octavo.quantizer.modes.channels import Channels, norm_scales, pair_scales, quantize_channels
+from octavo.quantizer.modes.equalization import equalizing_factors
+from octavo.quantizer.modes.scheme import LAST_BIT, Precision
+from octavo.quantizer.modes.weight_only import WeightOnly
+from octavo.quantizer.progress import tracked
 
-BALANCING = "balancing outliers"
+EQUALIZATION = "equalizing outliers"
 
 # The scale of a row of zeros. Its product with a weight's scale is still a normal float.
 _LEAST_SCALE = np.float32(2**-80)
@@ -34,43 +38,41 @@ _ROW_STEPS, _WEIGHT_STEPS = 18, 150
 
 
 class _Rows(NamedTuple):
-    codes: str
-    scales: str
-    zero_points: str
+    codes: Value
+    scales: Value
+    zero_points: Value
 
 
 class DynamicScheme:
     def __init__(self, context: Context, *, last_bit: bool = False) -> None:
-        self.refinements = {BALANCING: True, LAST_BIT: last_bit}
-        self._context, self._groups = context, products_by_input(context.layers)
-        self._factors: dict[tuple[int, str], Array] = {}
+        self.refinements = {EQUALIZATION: True, LAST_BIT: last_bit}
+        self._context, self._groups = context, layers_by_input(context.layers)
+        self._factors: dict[Value, Array] = {}
         self._channels: dict[tuple[Tie, bool, bool], Channels] = {}
+        self._weight_only = WeightOnly()
 
-    def apply(self, editor: Editor, layers: Sequence[Layer]) -> dict[Layer, str]:
-        rows: dict[tuple[int, str], _Rows] = {}
-        by_node: dict[str, list[tuple[Layer, Channels]]] = {}
+    def precision_of(self, layer: Layer) -> Precision:
+        return "int8 dynamic" if layer.kind == "matmul" else "int8 weights"
+
+    def apply(self, editor: Editor, layers: Sequence[Layer]) -> None:
+        rows: dict[Value, _Rows] = {}
+        inputs: dict[Node, list[Value | None]] = {}
         for layer in tracked(layers, len(layers), "Quantizing weights", self._context.progress):
-            editor.at(layer.node)
-            factors = self._factors_of(layer)
-            weights = self.weights_of(layer, factors)
             if layer.kind == "matmul":
-                if (group := (layer.scope, layer.input)) not in rows:
-                    x = layer.input
-                    x = x if factors is None else editor.add("Mul", x, 1 / factors)
-                    rows[group] = self._rows_of(editor, x, weights.codes.shape[1])
+                factors = self._factors_of(layer)
+                weights = self.weights_of(layer, factors)
+                if (x := layer.input) not in rows:
+                    scaled = x if factors is None else editor.add("Mul", x, 1 / factors)
+                    rows[x] = self._rows_of(editor, scaled, weights.codes.shape[1])
                 codes = matrix_of(editor, weights, layer.tie in self._context.tables)
-                _multiply(editor, layer, rows[group], weights, codes)
+                _multiply(editor, layer, rows[x], weights, codes)
             elif layer.kind == "table":
-                _look_up(editor, layer, weights)
+                _look_up(editor, layer, self.weights_of(layer))
             else:
-                by_node.setdefault(layer.output, []).append((layer, weights))
-        for uses in by_node.values():
-            editor.at(node := uses[0][0].node)
-            inputs = list(node.input)
-            for layer, weights in uses:
-                inputs[layer.position] = _restore(editor, layer, weights)
-            editor.repeat(node, inputs)
-        return {x: "int8 dynamic" if x.kind == "matmul" else "int8 weights" for x in layers}
+                given = inputs.setdefault(layer.node, list(layer.node.inputs))
+                given[layer.position] = self._weight_only.restored(editor, layer)
+        for node, given in inputs.items():
+            editor.replace_inputs(node, given)
 
     def weights_of(self, layer: Layer, factors: Array | None = None) -> Channels:
         fine = self.refinements[LAST_BIT]
@@ -85,16 +87,16 @@ class DynamicScheme:
         return self._channels[key]
 
     def _factors_of(self, layer: Layer) -> Array | None:
-        if layer.kind != "matmul" or not self.refinements[BALANCING]:
+        if not self.refinements[EQUALIZATION]:
             return None
-        readers = self._groups[key := (layer.scope, layer.input)]
+        readers = self._groups[key := layer.input]
         if any(reader.tie in self._context.shared for reader in readers):
             return None
         if key not in self._factors:
-            self._factors[key] = balancing_factors(self._context.links, readers)
+            self._factors[key] = equalizing_factors(self._context.links, readers)
         return self._factors[key]
 
-    def _rows_of(self, editor: Editor, x: str, depth: int) -> _Rows:
+    def _rows_of(self, editor: Editor, x: Value, depth: int) -> _Rows:
         add, zero, top = editor.add, np.float32(0), 2 * self._context.reach + 1
         low = add("Min", editor.reduce("ReduceMin", x, [-1]), zero)
         width = add("Sub", add("Max", editor.reduce("ReduceMax", x, [-1]), zero), low)
@@ -107,7 +109,7 @@ class DynamicScheme:
         return _quantize_rows(editor, x, low, add("Max", scales, _LEAST_SCALE))
 
 
-def _quantize_rows(editor: Editor, x: str, low: str, scales: str) -> _Rows:
+def _quantize_rows(editor: Editor, x: Value, low: Value, scales: Value) -> _Rows:
     add = editor.add
     inverse = add("Reciprocal", scales)
     zero_points = add("Round", add("Neg", add("Mul", low, inverse)))
@@ -119,7 +121,7 @@ def _quantize_rows(editor: Editor, x: str, low: str, scales: str) -> _Rows:
 
 def matrix_of(editor: Editor, weights: Channels, is_table: bool) -> Operand:
     """Return the codes as MatMul takes them. A table is stored only as it is looked up."""
-    return editor.add("Transpose", weights.codes, perm=[1, 0]) if is_table else weights.columns
+    return editor.add("Transpose", weights.codes, perm=(1, 0)) if is_table else weights.columns
 
 
 def _multiply(editor: Editor, layer: Layer, x: _Rows, weights: Channels, codes: Operand) -> None:
@@ -127,20 +129,11 @@ def _multiply(editor: Editor, layer: Layer, x: _Rows, weights: Channels, codes: 
     sums = add("MatMulInteger", x.codes, codes, name=layer.node.name)
     sums = add("Sub", sums, add("Mul", x.zero_points, weights.sums))
     scaled = add("Mul", add("Cast", sums, to=TensorProto.FLOAT), x.scales)
-    add("Mul", scaled, weights.scales, output=layer.node.output[0])
+    editor.replace(layer.node.outputs[0], add("Mul", scaled, weights.scales))
 
 
 def _look_up(editor: Editor, layer: Layer, table: Channels) -> None:
     rows = editor.add("Gather", table.codes, layer.input, name=layer.node.name)
     scales = editor.add("Gather", table.scales[:, None], layer.input)
     steps = editor.add("DequantizeLinear", rows, np.float32(1), np.int8(0))
-    editor.add("Mul", steps, scales, output=layer.output)
-
-
-def _restore(editor: Editor, layer: Layer, weights: Channels) -> str:
-    """Return float weights, from nodes that a runtime folds when it opens the model."""
-    codes = np.moveaxis(weights.codes, 0, layer.axis) if layer.axis else weights.codes
-    steps = editor.add("Cast", codes, to=TensorProto.FLOAT)
-    return editor.add(
-        "Mul", steps, weights.scales.reshape(-1, *[1] * (codes.ndim - 1 - layer.axis))
-    )
+    editor.replace(layer.output, editor.add("Mul", steps, scales))

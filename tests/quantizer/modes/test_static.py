@@ -20,8 +20,8 @@ from octavo import OctavoError
 from octavo.engine.diagnostics.reports import describe
 from octavo.engine.program import Program
 from octavo.formats.onnx_reader import read_onnx
-from octavo.quantizer.channels import cancel_across_taps, pair_scales, quantize_channels
-from octavo.quantizer.histograms import Grid, Histogram
+from octavo.quantizer.calibration.histograms import Grid, Histogram
+from octavo.quantizer.modes.channels import cancel_across_taps, pair_scales, quantize_channels
 from octavo.session.feeds import input_types
 
 

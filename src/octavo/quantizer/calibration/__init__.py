@@ -1,0 +1,1 @@
+"""Samples, and what they show about a model's activations."""
