@@ -51,7 +51,7 @@ def reading_seconds(size: int, threads: int) -> float:
         for offset in b.range(0, length, VECTOR_BYTES):
             for stream, total in enumerate(totals):
                 total.value += (data + offset + stream * length).view(I32).load(LANES)
-        b.give(reduce(add, (total.value for total in totals)).reduce(add))
+        b.ret(reduce(add, (total.value for total in totals)).reduce(add))
 
     length = size // (threads * STREAMS * VECTOR_BYTES) * VECTOR_BYTES
     shares = [aligned(STREAMS * length) for _ in range(threads)]
@@ -73,7 +73,7 @@ def _steps_a_second(step: Callable[[Vec, Vec], Vec], dtype: np.dtype, threads: i
         for _ in b.range(b.arguments[1]):
             for total in totals:
                 total.value = step(total.value, other)
-        b.give(reduce(add, (total.value.view(I32) for total in totals)).reduce(add))
+        b.ret(reduce(add, (total.value.view(I32) for total in totals)).reduce(add))
 
     data = np.full((chains + 1) * LANES, 0.5, F32)
     return threads * chains * TURNS / _fastest(emit, [(data.ctypes.data, TURNS)] * threads)

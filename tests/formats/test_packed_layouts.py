@@ -21,7 +21,7 @@ def to_line(*parts):
 def test_float_panels(shape):
     matrix = rng.standard_normal(shape, np.float32)
     panels = padded(matrix, 1, 16).reshape(shape[0], -1, 16).swapaxes(0, 1)
-    assert pack_panels(matrix).tobytes() == panels.tobytes()
+    assert pack_panels(matrix, layout="float-panels").tobytes() == panels.tobytes()
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8])
@@ -48,7 +48,7 @@ def test_byte_panels(shape, dtype):
         to_line(np.uint8(centre)),
     ]
     matrix = (signed + 128 * (dtype == np.uint8)).astype(dtype)
-    assert pack_panels(matrix).tobytes() == b"".join(expected)
+    assert pack_panels(matrix, layout="byte-panels-2").tobytes() == b"".join(expected)
 
 
 @pytest.mark.parametrize("scale_bytes", [2, 4])

@@ -3,7 +3,7 @@ import pytest
 
 from octavo.errors import InvalidModelError
 from octavo.graph.dims import Undecided
-from octavo.graph.nodes import Node, Value, constant, nodes_behind
+from octavo.graph.nodes import Node, Value, constant, topological_order
 
 
 def after(*inputs):
@@ -15,23 +15,23 @@ def test_producers_come_first_and_once():
     values = [Value()]
     for _ in range(3000):
         values.append(after(values[-1], None, values[random.integers(len(values))]))
-    assert nodes_behind([values[-1], values[5]]) == [value.producer for value in values[1:]]
+    assert topological_order([values[-1], values[5]]) == [value.producer for value in values[1:]]
 
 
 def test_the_search_stops_at_known_values_and_constants():
     first = after(Value())
     last = after(first)
-    assert nodes_behind([last], {first}) == [last.producer]
+    assert topological_order([last], {first}) == [last.producer]
     first.load = lambda: np.zeros(1)
-    assert nodes_behind([last]) == [last.producer]
-    assert nodes_behind([last], through_constants=True) == [first.producer, last.producer]
+    assert topological_order([last]) == [last.producer]
+    assert topological_order([last], through_constants=True) == [first.producer, last.producer]
 
 
 def test_a_cycle_is_refused():
     first = after(Value())
     first.producer.inputs.append(after(first))
     with pytest.raises(InvalidModelError, match="cycle"):
-        nodes_behind([first])
+        topological_order([first])
 
 
 def test_what_is_not_known_is_undecided():

@@ -22,9 +22,10 @@ def code(family, name):
 
 @pytest.mark.parametrize("name", [*VECTOR_TARGETS, "generic"])
 def test_kernels_call_no_library(name):
-    """A call costs the vector registers, and may name a helper that the process lacks."""
+    """They call only shared subroutines. Any other call costs the vector registers, and may name a
+    helper that the process lacks."""
     for family in FAMILIES:
-        assert re.findall(r"\t(?:callq?|bl)\t([^*].*)", code(family, name)) == [], family
+        assert re.findall(r"\t(?:callq?|bl)\t(?!octavo_)([^*].*)", code(family, name)) == [], family
 
 
 @pytest.mark.parametrize(
@@ -81,8 +82,10 @@ def test_other_systems_get_objects_that_their_linker_takes(monkeypatch, name, tr
 
     def generator(function):
         b = function("kernel", 1)
-        b.give(b.arguments[0] * 3)
+        b.ret(b.arguments[0] * 3)
 
     assert compiling.compile_object(generator, target).startswith(magic)
-    listing = compiling.machine(target).emit_assembly(compiling.generate(generator, target))
+    listing = compiling.machine(target).emit_assembly(
+        compiling.parse(compiling.generate(generator, target))
+    )
     assert ("%rcx" if name == "avx512vnni" else "x0") in listing  # The first argument.

@@ -6,8 +6,8 @@ from octavo.graph.expression import operand
 from octavo.jit import math, targets
 from octavo.jit.compile import compile_object, link
 from octavo.jit.values import F32, I32, LANES, Vec
-from octavo.kernels.expressions import Evaluator
-from octavo.kernels.reciprocals import quotient, suits
+from octavo.kernels.elementwise.expressions import Evaluator
+from octavo.kernels.elementwise.reciprocals import quotient, suits
 
 ONE = 0x3F800000
 
@@ -30,7 +30,7 @@ def test_every_significand_rounds_as_the_division_does_beside_every_tie():
                     differs.value |= math.round_even(own).differs(math.round_even(x / scale))
             # Those turned away are counted above the faults, to show that the comparison works.
             wrong.value += differs.value.cast(I32) << suits(scale).select(0, b.constant(24, I32))
-        b.give(wrong.value.reduce(Vec.__add__))
+        b.ret(wrong.value.reduce(Vec.__add__))
 
     library = link(compile_object(generate, targets.current()), ["count"])
     assert divmod(ctypes.CFUNCTYPE(ctypes.c_int64)(library["count"])(), 2**24) == (12, 0)

@@ -158,7 +158,7 @@ def test_ctrl_c_ends_a_long_run_and_the_session_still_works(tmp_path):
             calls.append(arguments)
             if len(calls) == 2:
                 print("running", flush=True)
-            call(self, *arguments)
+            return call(self, *arguments)
 
         Executor._call_native = announced
         try:

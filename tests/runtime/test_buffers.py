@@ -1,9 +1,10 @@
 """Views against NumPy's, and the arena's sharing of slots."""
 
 import numpy as np
+from support.sizes import evaluate
 
 from octavo.graph.dims import symbol
-from octavo.runtime.assembly import _lay_out_arena
+from octavo.runtime.arena import lay_out
 from octavo.runtime.buffers import Buffer, View
 from octavo.runtime.sizes import SizeCompiler
 
@@ -39,10 +40,10 @@ def test_buffers_that_are_alive_together_never_overlap():
     buffers = [Buffer(int(a) * n + int(b)) for a, b in rng.integers(0, 300, (60, 2))]
     uses = [[buffers[max(0, i - back)] for back in (0, 1, rng.integers(6))] for i in range(60)]
     sizes = SizeCompiler(["n"])
-    starts, _, total = _lay_out_arena(uses, sizes)
-    lengths = {buffer: sizes.place(buffer.size) for buffer in buffers}
+    starts, _, total = lay_out(uses, sizes)
+    lengths = {buffer: sizes.index_of(buffer.size) for buffer in buffers}
     for value in (0, 1, 77):
-        table = sizes.table.evaluate([value])
+        table = evaluate(sizes.program, value)
         assert table[total] < sum(table[place] for place in lengths.values()) / 2
         for step in range(60):
             before, after = (

@@ -5,20 +5,24 @@ from unittest import mock
 
 from octavo.compiler.pipeline import compile_stage
 from octavo.jit import cache
-from octavo.jit.compile import generate, machine
+from octavo.jit.compile import generate, machine, parse
 
 
 def listings(net, outputs, target):
-    texts = []
+    texts = {}
 
-    def load(key, names, generator, wanted, original=cache.load):
+    def load(key, generator, wanted, original=cache.load):
         if wanted is not target:
-            return original(key, names, generator, wanted)
-        return texts.append(machine(target).emit_assembly(generate(generator, target)))
+            original(key, generator, wanted)
+        elif key not in texts:
+            module = generate(generator, target)
+            texts[key] = machine(target).emit_assembly(parse(module))
+            for other, its_generator in module.imports.items():
+                load(other, its_generator, target)
 
     with mock.patch.object(cache, "load", load):
         compile_stage(net.graph(*outputs), net.types, target)
-    return texts
+    return list(texts.values())
 
 
 def inner_loops(listing):

@@ -8,8 +8,8 @@ import ctypes
 import os
 from functools import partial
 
-from octavo.jit import targets
-from octavo.runtime import executor, pool
+from octavo.jit import cache, targets
+from octavo.runtime import binding, executor, pool
 from support.bochs import PROCESSORS, Core
 
 NATIVE = targets.runnable()[0]
@@ -17,10 +17,10 @@ EMULATED = targets.named(os.environ["EMULATED_TARGET"])
 core = Core(PROCESSORS[EMULATED.name])
 
 
-def _entry_point(name, native=executor.scheduler):
+def _entry_point(name, native=pool.native):
     if targets.current().features != EMULATED.features:
         return native(name)
-    call = partial(core.call, pool.scheduler_code(EMULATED)[name])
+    call = partial(core.call, cache.address(pool.load_entry_point(EMULATED), name))
     return lambda *arguments: ctypes.c_int(call(*arguments)).value
 
 
@@ -31,7 +31,7 @@ def pytest_addoption(parser):
 def pytest_configure():
     runnable = (EMULATED, *(target for target in targets.runnable() if target is not EMULATED))
     targets.runnable = lambda: runnable
-    executor.scheduler = _entry_point
+    executor.native = binding.native = _entry_point
     # Workers would run on the host. Without them the caller takes every thread's share.
     pool.Pool.wake = lambda self: None
 

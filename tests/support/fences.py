@@ -15,7 +15,7 @@ import numpy as np
 from octavo.graph.dims import round_up
 from octavo.jit.memory import Pointer
 from octavo.jit.values import I64
-from octavo.runtime import assembly, executor, frame, kernel
+from octavo.runtime import arena, executor, frame, kernel
 from octavo.runtime.plan import NativeStep
 from support.targets import choosing, renamed
 
@@ -68,17 +68,17 @@ def fenced(target, *, after):
             address = b.call(Pointer.at(words, I64)[_ALLOCATOR], scratch, number, size)
             self.scratch[name] = Pointer.at(address, dtype)
 
-    def lay_out(uses, sizes, original=assembly._lay_out_arena):
+    def lay_out(uses, sizes, original=arena.lay_out):
         zeroed = [[buffer for buffer in used if buffer.kind == "zeroed"] for used in uses]
         starts, zeroed_bytes, _ = original(zeroed, sizes)
-        fences = [sizes.place(round_up(zeroed_bytes, PAGE))]
+        fences = [sizes.index_of(round_up(zeroed_bytes, PAGE))]
         for buffer in dict.fromkeys(b for used in uses for b in used if b.kind == "arena"):
             room = PAGE + round_up(buffer.size, PAGE)
-            start = sizes.place(room - buffer.size if after else PAGE)
+            start = sizes.index_of(room - buffer.size if after else PAGE)
             starts[buffer] = sizes.combine("add", [fences[-1], start])
-            fences.append(sizes.combine("add", [fences[-1], sizes.place(room)]))
-        sizes.table.fences, sizes.table.long_step = fences, sizes.place(10**6)
-        return starts, zeroed_bytes, sizes.combine("add", [fences[-1], sizes.place(PAGE)])
+            fences.append(sizes.combine("add", [fences[-1], sizes.index_of(room)]))
+        sizes.program.fences, sizes.program.long_step = fences, sizes.index_of(10**6)
+        return starts, zeroed_bytes, sizes.combine("add", [fences[-1], sizes.index_of(PAGE)])
 
     def start_executor(self, plan, constants, *rest, original=executor.Executor.__init__):
         plan.steps = [
@@ -104,7 +104,7 @@ def fenced(target, *, after):
         stack.enter_context(choosing(renamed(target, "fenced")))
         for owner, name, replacement in (
             (kernel.Job, "__init__", start_job),
-            (assembly, "_lay_out_arena", lay_out),
+            (arena, "lay_out", lay_out),
             (executor.Executor, "__init__", start_executor),
             (executor.Executor, "_enter", enter),
             (executor.Executor, "run", run),

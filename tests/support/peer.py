@@ -6,7 +6,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from octavo.graph.assumptions import Assumptions
 from octavo.graph.dims import substitute, symbol
-from octavo.graph.nodes import TensorType, Value, constant, nodes_behind
+from octavo.graph.nodes import TensorType, Value, constant, topological_order
 from octavo.ops.core.build import build, evaluate, sizes_array
 from octavo.ops.core.interpreter import compute_values, run_node
 
@@ -124,7 +124,9 @@ def run_symbolic(name, inputs, attributes, outputs=1):
 
 def expansion(name, inputs, attributes, outputs=1):
     """Return the names of the nodes that an operator becomes."""
-    return [node.op for node in nodes_behind(build_symbolic(name, inputs, attributes, outputs)[0])]
+    return [
+        node.op for node in topological_order(build_symbolic(name, inputs, attributes, outputs)[0])
+    ]
 
 
 def assert_close(got, want, tolerance):

@@ -8,7 +8,15 @@ from unittest import mock
 from octavo.jit import targets
 from octavo.jit.values import I8, I16
 
-_SHAPING = ("registers", "has_fma", "masked_sizes", "has_dot", "dot_input")
+_SHAPING = (
+    "registers",
+    "has_fma",
+    "masked_sizes",
+    "has_dot",
+    "has_pair_products",
+    "dot_input",
+    "dots_unrolled",
+)
 
 
 def _stand_in(real):

@@ -7,8 +7,9 @@ import numpy as np
 from octavo.dtypes.elements import Array
 from octavo.graph.dims import ceil_div, product
 from octavo.graph.nodes import TensorType, Value
+from octavo.jit.indices import planned
 from octavo.jit.values import I16, LANES, U8
-from octavo.kernels.contraction.layouts import FloatPanels
+from octavo.kernels.gemm.layouts.float_panels import FloatPanels
 from octavo.ops.core.table import operator
 from octavo.runtime.pool import aligned
 
@@ -55,7 +56,7 @@ def pack_winograd(
 
 def _taps_rule(filters: Value, zero_points: Value | None) -> TensorType:
     channels, *taps = filters.shape
-    return TensorType(U8, (FloatPanels(product(taps), channels).size,))
+    return TensorType(U8, (planned(FloatPanels(product(taps), channels).size),))
 
 
 @operator("octavo.PackTaps", rule=_taps_rule)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from octavo.compiler.rewriting import inherit
 from octavo.graph.assumptions import resolve
-from octavo.graph.nodes import Graph, Node, TensorType, Value, nodes_behind
+from octavo.graph.nodes import Graph, Node, TensorType, Value, topological_order
 from octavo.ops.core.build import build
 from octavo.ops.core.interpreter import blaming
 
@@ -37,7 +37,7 @@ def infer(graph: Graph, input_types: Sequence[TensorType | None]) -> tuple[Stage
     }
     arguments, read = list(typed), set[Value]()
     at_hand, dynamic = set(graph.inputs), []
-    for node in nodes_behind(graph.outputs, at_hand):
+    for node in topological_order(graph.outputs, at_hand):
         if not all(value in at_hand or value.is_constant for value in node.operands):
             continue
         read.update(node.operands)  # Even a dynamic node may have made assumptions about them.
@@ -52,7 +52,7 @@ def infer(graph: Graph, input_types: Sequence[TensorType | None]) -> tuple[Stage
         # Sizes and constants are computed again in the rest, where they would otherwise be data.
         passed = {v for v in at_hand if v not in typed or not _is_known(typed[v])}
         passed.update(value for node in dynamic for value in node.outputs)
-        later = nodes_behind(graph.outputs, passed)
+        later = topological_order(graph.outputs, passed)
         needed = [*(value for node in later for value in node.operands), *graph.outputs]
         rest = Graph(list(dict.fromkeys(v for v in needed if v in passed)), graph.outputs)
         wanted = [*(value for node in dynamic for value in node.operands), *rest.inputs]
@@ -78,7 +78,7 @@ def _typed_outputs(node: Node, typed: dict[Value, Value]) -> list[Value] | None:
         if old.name and not _is_numeric(new):
             return None
         inherit(new, old, node)
-    inner = nodes_behind(outputs, {value for value in inputs if value})
+    inner = topological_order(outputs, {value for value in inputs if value})
     for part in inner:
         part.name = part.name or node.name
     return outputs if all(_is_numeric(value) for part in inner for value in part.outputs) else None

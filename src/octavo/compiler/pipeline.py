@@ -23,13 +23,14 @@ def compile_stage(
     declared = dict(zip(graph.inputs, input_types, strict=True))
     shapes = [known.shape for known in map(declared.get, stage.arguments) if known]
     return stage, assemble(
-        schedule.steps,
+        schedule.live_steps(),
         schedule.inputs,
         schedule.outputs,
         assumptions.non_negative,
         target,
         shapes,
         schedule.caches,
+        schedule.results,
     )
 
 

@@ -69,7 +69,7 @@ def made_by(value: Value | None, *operators: str) -> Node | None:
     return node if node and node.op in operators else None
 
 
-def share_equal_nodes(graph: Graph) -> None:
+def eliminate_common_subexpressions(graph: Graph) -> None:
     """Compute once what several nodes compute alike."""
     seen: dict[Hashable, Node] = {}
 

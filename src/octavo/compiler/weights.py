@@ -11,13 +11,14 @@ import numpy as np
 from octavo.dtypes.bit_fields import pack_bits, unpack_bits
 from octavo.dtypes.elements import Array, Element, integer_limits
 from octavo.graph.dims import product, round_up, symbol
-from octavo.graph.nodes import TensorType, Value, nodes_behind
+from octavo.graph.nodes import TensorType, Value, topological_order
 from octavo.jit import targets
+from octavo.jit.indices import planned
 from octavo.jit.targets.target import Target
 from octavo.jit.values import LANES, U8
 from octavo.kernels.access import Access
-from octavo.kernels.contraction.layouts import BytePanels, FloatPanels, NibblePanels
-from octavo.kernels.contraction.packing import Packing
+from octavo.kernels.gemm.layouts.nibble_panels import NibblePanels
+from octavo.kernels.gemm.packing import MATRIX_LAYOUTS, MatrixLayout, PackMatrices
 from octavo.ops.core.table import operator
 from octavo.runtime.assembly import Step, assemble
 from octavo.runtime.buffers import View
@@ -26,26 +27,22 @@ from octavo.runtime.plan import Plan
 from octavo.runtime.pool import aligned
 
 
-def panels_for(matrices: Value | View) -> BytePanels | FloatPanels:
-    layout = BytePanels if matrices.dtype.itemsize == 1 else FloatPanels
-    return layout(*matrices.shape[-2:])
+def packing(matrices: View, layout: MatrixLayout, packed: View) -> PackMatrices:
+    return PackMatrices(matrices.shape[:-2], Access.of(matrices), layout, packed.address)
 
 
-def packing(matrices: View, packed: View) -> Packing:
-    return Packing(matrices.shape[:-2], Access.of(matrices), panels_for(matrices), packed.address)
-
-
-def _panels_rule(matrices: Value) -> TensorType:
-    return TensorType(U8, (*matrices.shape[:-2], panels_for(matrices).size))
+def _panels_rule(matrices: Value, *, layout: str) -> TensorType:
+    size = MATRIX_LAYOUTS[layout](*matrices.shape[-2:]).size
+    return TensorType(U8, (*matrices.shape[:-2], planned(size)))
 
 
 @operator("octavo.PackPanels", rule=_panels_rule)
-def pack_panels(matrices: Array) -> Array:
-    """Pack `[..., rows, columns]` of bytes or float32, with the kernel that packs activations."""
+def pack_panels(matrices: Array, *, layout: str) -> Array:
+    """Pack `[..., K, N]` in a layout, with the kernel that packs activations."""
     swapped = matrices.strides[-1] > matrices.strides[-2]
     source = contiguous(matrices.swapaxes(-1, -2) if swapped else matrices)
     source = source.reshape(product(source.shape[:-2]), *source.shape[-2:])
-    executor = _packer(matrices.dtype, swapped, targets.current())
+    executor = _packer(matrices.dtype, layout, swapped, targets.current())
     binding = executor.bind((source.shape,))
     assert binding
     ((shape, _),) = binding.outputs
@@ -56,22 +53,24 @@ def pack_panels(matrices: Array) -> Array:
 
 def compile_packers(constants: Sequence[Value], target: Target) -> None:
     """Compile the kernels that computing these constants may need."""
-    nodes = nodes_behind(constants, through_constants=True)
-    for dtype in {node.operands[0].dtype for node in nodes if node.op == "octavo.PackPanels"}:
+    nodes = topological_order(constants, through_constants=True)
+    packers = (node for node in nodes if node.op == "octavo.PackPanels")
+    for dtype, layout in {(node.operands[0].dtype, node.attributes["layout"]) for node in packers}:
         for swapped in (False, True):
-            _packing_plan(dtype, swapped, target)
+            _packing_plan(dtype, layout, swapped, target)
 
 
 @cache
-def _packer(dtype: Element, swapped: bool, target: Target) -> Executor:
-    return Executor(_packing_plan(dtype, swapped, target), [], [], 1)
+def _packer(dtype: Element, layout: str, swapped: bool, target: Target) -> Executor:
+    return Executor(_packing_plan(dtype, layout, swapped, target), [], [], 1)
 
 
-def _packing_plan(dtype: Element, swapped: bool, target: Target) -> Plan:
+def _packing_plan(dtype: Element, layout: str, swapped: bool, target: Target) -> Plan:
     source = View.dense(dtype, tuple(map(symbol, "abc")), kind="input")
     matrices = source.transpose((0, 2, 1)) if swapped else source
-    packed = View.dense(U8, (source.shape[0], panels_for(matrices).size), kind="output")
-    return assemble([Step(packing(matrices, packed))], [source], [packed], [], target)
+    panels = MATRIX_LAYOUTS[layout](*matrices.shape[-2:])
+    packed = View.dense(U8, (source.shape[0], planned(panels.size)), kind="output")
+    return assemble([Step(packing(matrices, panels, packed))], [source], [packed], [], target)
 
 
 def nibble_layout(

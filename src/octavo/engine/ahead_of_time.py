@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
+from octavo.compiler.fusion import has_trait
 from octavo.compiler.pipeline import schedule_stage
 from octavo.compiler.weights import compile_packers
-from octavo.dtypes.elements import element
+from octavo.dtypes.elements import element, name_of
 from octavo.engine.constants import load_packed, packings_among, read_directly
 from octavo.engine.plan_cache import Types
 from octavo.engine.program import Program
@@ -16,14 +17,13 @@ from octavo.errors import OctavoError
 from octavo.formats.packed_weights import Packed
 from octavo.graph.dims import Undecided, symbol
 from octavo.graph.nodes import Graph, Node, TensorType, Value
-from octavo.jit import targets
+from octavo.jit import cache, targets
 from octavo.jit.targets.target import Target
-from octavo.runtime.pool import scheduler_code
+from octavo.ops.core.table import Trait, lookup
+from octavo.runtime.array_addresses import load_address_writer
+from octavo.runtime.pool import load_entry_point
 
 Compiled = tuple[Graph, Types]
-
-# The products whose weights are packed alike whatever the other operand is, and its usual dtype.
-_PRODUCTS = {"MatMul": None, "MatMulInteger": "uint8", "com.microsoft.MatMulNBits": "float32"}
 
 
 def pack_weights(graph: Graph, values: Sequence[Value], stages: Sequence[Compiled]) -> None:
@@ -40,9 +40,11 @@ def pack_weights(graph: Graph, values: Sequence[Value], stages: Sequence[Compile
             constants += _constants(*stage)
     covered = {packing.sources[0].value for packing in packings_among(constants).values()}
     for node in _all_nodes(graph):
-        if "Gather" in node.op and node.operands[0].is_constant:  # A table tied to some weights.
+        if (
+            has_trait(node, Trait.LOOKUP) and node.operands[0].is_constant
+        ):  # A table tied to some weights.
             constants.append(node.operands[0])
-        if node.op in _PRODUCTS and node.input(1) not in covered:
+        if has_trait(node, Trait.MATRIX_PRODUCT) and node.input(1) not in covered:
             with suppress(OctavoError, Undecided):
                 constants += packings_among(_constants_alone(node))
     packings = packings_among(constants)
@@ -54,9 +56,11 @@ def pack_weights(graph: Graph, values: Sequence[Value], stages: Sequence[Compile
 def compile_for(target: Target, program: Program) -> None:
     """Cache what a machine with this target needs for the plans that a program has so far."""
     assert program.plans
-    scheduler_code(target)
-    for graph, input_types in program.compiled():
-        compile_packers(program.plans.plan(graph, input_types, target)[1].constants, target)
+    with cache.compiling():
+        load_entry_point(target)
+        load_address_writer(target)
+        for graph, input_types in program.compiled():
+            compile_packers(program.plans.plan(graph, input_types, target)[1].constants, target)
 
 
 def _constants(graph: Graph, input_types: Types) -> list[Value]:
@@ -71,14 +75,15 @@ def _constants_alone(product: Node) -> list[Value]:
     weights, others = product.operands[1], product.inputs[1:]
     if not weights.is_constant or weights.ndim < 2:
         return []
-    dtype = _PRODUCTS[product.op]
-    if product.op == "MatMulInteger":
+    accepted = lookup(product.op).accepts
+    if "float32" not in accepted:  # Zero points do not change how integers are packed.
         others = [weights]
     elif not all(value is None or value.is_constant for value in others):
         return []
     x, depth = Value(), product.attributes.get("K", weights.shape[-2])
     alone = Node(product.op, [x, *others], [Value()], product.attributes)
-    known = TensorType(element(dtype) if dtype else weights.dtype, (symbol("rows"), depth))
+    dtype = weights.dtype if name_of(weights.dtype) in accepted else element("float32")
+    known = TensorType(dtype, (symbol("rows"), depth))
     return _constants(Graph([x], alone.outputs), [known])
 
 

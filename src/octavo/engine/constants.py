@@ -10,7 +10,8 @@ from octavo.compiler.rewriting import frozen
 from octavo.dtypes.elements import Array, name_of
 from octavo.formats.packed_weights import EXACT_CASTS, RECOVERABLE, Move, Packed, Packing, Source
 from octavo.graph.dims import product
-from octavo.graph.nodes import Value, nodes_behind
+from octavo.graph.nodes import Value, topological_order
+from octavo.kernels.gemm.layouts.nibble_panels import NibblePanels
 from octavo.ops.core.interpreter import blaming
 from octavo.runtime.executor import contiguous
 
@@ -43,16 +44,16 @@ def packings_among(values: Sequence[Value]) -> dict[Value, Packing]:
         if (node := value.producer) and node.op in ("octavo.PackPanels", "octavo.PackNibbles"):
             sources, first = tuple(map(_source, node.operands)), node.operands[0]
             if 0 not in first.shape and not any(source.value.producer for source in sources):
-                panels = "byte-panels-2" if first.dtype.itemsize == 1 else "float-panels"
-                layout = panels if node.op == "octavo.PackPanels" else "nibble-panels"
-                packings[value] = Packing(layout, node.attributes, sources)
+                attributes = dict(node.attributes)
+                layout = attributes.pop("layout", NibblePanels.name)
+                packings[value] = Packing(layout, attributes, sources)
     return packings
 
 
 def read_directly(values: Sequence[Value], packings: Collection[Value]) -> set[Value]:
     """Return all that lies behind the constants that are not packings."""
     others = [value for value in values if value not in packings]
-    nodes = nodes_behind(others, through_constants=True)
+    nodes = topological_order(others, through_constants=True)
     return {*others, *(value for node in nodes for value in node.operands)}
 
 
@@ -114,7 +115,7 @@ def _recipe(last: Value) -> Hashable:
             return frozen(value.constant)
         return large.setdefault(value, len(large))
 
-    for node in nodes_behind([last], through_constants=True):
+    for node in topological_order([last], through_constants=True):
         step = repr((node.op, frozen(node.attributes), [v and key(v) for v in node.inputs]))
         for position, value in enumerate(node.outputs):
             steps[value] = hashlib.sha256(f"{position} {step}".encode()).digest()

@@ -20,11 +20,11 @@ from octavo.errors import (
 from octavo.formats.graph_json import Decoder, Encoder
 from octavo.graph.dims import Dim, symbol
 from octavo.graph.expression import Expr, walk
-from octavo.graph.nodes import Node, TensorType, Value, constant, nodes_behind
+from octavo.graph.nodes import Node, TensorType, Value, constant, topological_order
 from octavo.ops.core import table
 from octavo.ops.core.build import defer, fold
-from octavo.runtime.plan import HostStep, NativeStep, Plan, Summary, Tensor
-from octavo.runtime.sizes import SizeTable
+from octavo.runtime.plan import HostStep, JumpStep, NativeStep, Plan, Summary, Tensor
+from octavo.runtime.sizes import SizeProgram
 
 # The passes make small constants of their own. A larger one with no recipe might be a weight.
 _MOST_STORED_BYTES = 2048
@@ -46,11 +46,11 @@ class PlanEncoder(Encoder):
             "plan": {
                 **vars(plan),
                 "sizes": {"initial": plan.sizes.initial, "operations": plan.sizes.operations},
-                "steps": [(isinstance(step, HostStep), *step) for step in plan.steps],
+                "steps": [(type(step).__name__, *step) for step in plan.steps],
                 "constants": self.add(plan.constants),
                 "functions": functions,
             },
-            "kernels": sorted({step.code for step in plan.steps if isinstance(step, NativeStep)}),
+            "kernels": plan.kernels(),
             "arguments": self.add(stage.arguments),
             "results": self.add(stage.results),
             "dynamic": self.add([node.outputs[0] for node in stage.dynamic]),
@@ -97,13 +97,13 @@ class PlanDecoder(Decoder):
             defer(node)
         constants = self.select(fields.pop("constants"))
         packings = packings_among(constants)
-        for node in nodes_behind(
+        for node in topological_order(
             [value for value in constants if value not in packings], through_constants=True
         ):
             fold(node)
         plan = Plan(
             constants=constants,
-            sizes=SizeTable(**fields.pop("sizes")),
+            sizes=SizeProgram(**fields.pop("sizes")),
             steps=[_step(*step) for step in fields.pop("steps")],
             functions=[self._function(*function) for function in fields.pop("functions")],
             **{name: _tuples(field) for name, field in fields.items()},
@@ -171,7 +171,7 @@ def _tuples(field: Any, inner: bool = False) -> Any:
     return tuple(parts) if inner else parts
 
 
-def _step(is_host: bool, summary: list[Any], *fields: Any) -> NativeStep | HostStep:
+def _step(step_type: str, summary: list[Any], *fields: Any) -> NativeStep | HostStep | JumpStep:
     def tensor(record: list[Any]) -> Tensor:
         dtype, base, offset, shape, strides = record
         return Tensor(dtype, base, offset, tuple(shape), tuple(strides))
@@ -179,6 +179,8 @@ def _step(is_host: bool, summary: list[Any], *fields: Any) -> NativeStep | HostS
     kind, arithmetic, name, reason, shape, multiply_adds, named = summary
     results = tuple([(value, tensor(record)) for value, record in named])
     described = Summary(kind, arithmetic, name, reason, tuple(shape), multiply_adds, results)
-    if is_host:
+    if step_type == HostStep.__name__:
         return HostStep(described, fields[0], *(tuple(map(tensor, side)) for side in fields[1:]))
-    return NativeStep(described, *[_tuples(field, True) for field in fields])
+    *numbers, slots = fields
+    make = JumpStep if step_type == JumpStep.__name__ else NativeStep
+    return make._make([described, *numbers, tuple(slots)])

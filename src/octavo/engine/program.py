@@ -13,16 +13,20 @@ import numpy as np
 
 from octavo.dtypes.elements import Array
 from octavo.engine.constants import Shared, load_constants
+from octavo.engine.given_outputs import deliver, destinations
 from octavo.engine.plan_cache import PlanCache, Types, compile_plan
 from octavo.errors import InvalidValueError, OctavoError
 from octavo.graph.dims import Dim, Size, Undecided, symbol, typical
 from octavo.graph.nodes import Graph, Node, TensorType
 from octavo.jit import cache, targets
 from octavo.ops.core.interpreter import blaming, fetch, fresh, run_prepared, with_bodies
+from octavo.runtime.array_addresses import load_address_writer
 from octavo.runtime.binding import Binding
-from octavo.runtime.caches import CachingExecutor
+from octavo.runtime.cancelling import cancelled_by
 from octavo.runtime.executor import Executor
+from octavo.runtime.kv_cache import KVCacheExecutor
 from octavo.runtime.limits import default_threads
+from octavo.runtime.pool import load_entry_point
 
 _VARIANTS_KEPT = 32
 # Stands for a sequence or an empty optional. None would not do, since it equals float64.
@@ -59,9 +63,25 @@ class Program:
         if input_types is not None and all(input_types) and constants is None:
             self._compile_ahead(input_types)
 
-    def run(self, inputs: Sequence[Any]) -> list[Any]:
-        """Return outputs that share memory with nothing else."""
-        return self.run_if_planned(inputs) or self.stages(inputs)
+    def run(
+        self,
+        inputs: Sequence[Any],
+        outputs: Sequence[Array | None] | None = None,
+        cancel: Array | None = None,
+    ) -> list[Any]:
+        """Return outputs that share memory with nothing else, but for those that `outputs` has
+        arrays for, which are written. The run stops once the one int64 in `cancel` is not zero."""
+        if cancel is not None:
+            with cancelled_by(cancel):
+                return self.run(inputs, outputs)
+        if outputs is None:
+            return self.run_if_planned(inputs) or self.stages(inputs)
+        variant, binding = self.select(inputs)
+        if variant.rest is not None:
+            return deliver(self.stages(inputs), outputs)
+        arguments = [*itertools.compress(inputs, variant.takes)]
+        arrays = destinations(binding, arguments, outputs)
+        return deliver(variant.executor.run(binding, arguments, arrays), outputs)
 
     def run_if_planned(self, inputs: Sequence[Any]) -> list[Any] | None:
         """Run if the inputs, which may be anything, are arrays of numbers that a plan takes.
@@ -155,23 +175,27 @@ class Variant:
             return self.programs[-1]
 
         planner = program.plans.plan if program.plans else compile_plan
-        self.stage, plan = planner(program.graph, input_types, program.target)
-        constants = load_constants(plan.constants, program.constants, owned=bool(program.plans))
+        with cache.compiling():  # Other cores compile while this one plans and packs weights.
+            load_entry_point(program.target)
+            load_address_writer(program.target)
+            self.stage, plan = planner(program.graph, input_types, program.target)
+            constants = load_constants(plan.constants, program.constants, owned=bool(program.plans))
         functions = [_callable(node, nested) for node in plan.functions]
-        self.executor = (CachingExecutor if plan.caches else Executor)(
+        self.executor = (KVCacheExecutor if plan.caches else Executor)(
             plan, constants, functions, program.threads
         )
         self.dynamic = [_callable(node, nested) for node in self.stage.dynamic]
         self.rest = nested(self.stage.rest, self.stage.rest_types) if self.stage.rest else None
         self._dtypes = [known.dtype if known else _NO_DTYPE for known in input_types]
         arguments = set(self.stage.arguments)
-        self._typed = [value in arguments for value in program.graph.inputs]
-        self._all_typed = all(self._typed)
+        # Whether the plan takes each input.
+        self.takes = [value in arguments for value in program.graph.inputs]
+        self._all_typed = all(self.takes)
 
     def bind(self, inputs: Sequence[Any]) -> Binding | None:
         if [getattr(x, "dtype", _NO_DTYPE) for x in inputs] != self._dtypes:
             return None
-        return self.executor.bind(tuple(map(_shape_of, itertools.compress(inputs, self._typed))))
+        return self.executor.bind(tuple(map(_shape_of, itertools.compress(inputs, self.takes))))
 
     def bind_arrays(self, arrays: Sequence[Array]) -> Binding | None:
         """Do as `bind` does, but quickly, and only if the plan has a type for every input."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from octavo.dtypes.elements import Array
 from octavo.errors import UnsupportedError
-from octavo.graph.nodes import Graph, Node, Value, nodes_behind
+from octavo.graph.nodes import Graph, Node, Value, topological_order
 
 
 class Encoder:
@@ -35,7 +35,9 @@ class Encoder:
 
     def add(self, values: Sequence[Value]) -> list[int]:
         """Record the nodes behind the values, and return the values' numbers."""
-        for node in nodes_behind(values, self.numbers, through_constants=self.through_constants):
+        for node in topological_order(
+            values, self.numbers, through_constants=self.through_constants
+        ):
             attributes = self.attributes(node.attributes)
             inputs = [value and self._number(value) for value in node.inputs]
             outputs = [self._number(value) for value in node.outputs]

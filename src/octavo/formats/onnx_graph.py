@@ -30,7 +30,6 @@ from octavo.formats.onnx_tensors import read_sparse, read_tensor
 from octavo.graph.model import check_depth
 from octavo.graph.nodes import Graph, Node, Value, constant
 from octavo.ops.core.interpreter import blaming
-from octavo.ops.core.table import operators
 from octavo.ops.upgrade.rewrites import NEWEST_OPSET, is_known, upgrade
 
 # The reader and the table give these to operators, so a file may not.
@@ -134,8 +133,6 @@ class GraphReader:
         if not is_known(key):
             self.unknown.add(key)
             return [Value() for _ in proto.output]
-        if schema and key in operators() and operators()[key].form == "delegated":
-            _check_attribute_names(given, schema)
         if key in ("Loop", "Scan") and "body" in given:
             attributes["empty_stacks"] = tuple(map(empty_stack, given["body"].g.output))
         while inputs and inputs[-1] is None:
@@ -308,12 +305,3 @@ def _check_against_schema(
         if (expected := _attribute_types(schema).get(name, attribute.type)) != attribute.type:
             kinds = [AttributeProto.AttributeType.Name(kind) for kind in (attribute.type, expected)]
             raise InvalidModelError(f"attribute {name} is {kinds[0]}, but must be {kinds[1]}")
-
-
-def _check_attribute_names(given: Mapping[str, AttributeProto], schema: defs.OpSchema) -> None:
-    """Stand in for the declaration of a delegated operator, which does not list its attributes."""
-    if unknown := sorted(given.keys() - schema.attributes.keys()):
-        raise UnsupportedError(f"attribute {', '.join(unknown)} is not supported")
-    for name, attribute in schema.attributes.items():
-        if attribute.required and name not in given:
-            raise InvalidModelError(f"attribute {name} is missing")

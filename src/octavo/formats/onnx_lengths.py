@@ -8,7 +8,7 @@ and read back: that is the only such node, and the plan after it has the length 
 import numpy as np
 
 from octavo.dtypes.elements import element, to_onnx
-from octavo.graph.nodes import Value, constant, nodes_behind, untyped
+from octavo.graph.nodes import Value, constant, topological_order, untyped
 
 # The position of the input that gives the length of an operator's outputs.
 LENGTH_INPUTS = {
@@ -31,7 +31,7 @@ def as_size(length: Value) -> Value:
 def is_data(value: Value) -> bool:
     """Whether a value depends on what an input holds, and not only on shapes."""
     sizes: set[Value] = set()
-    for node in nodes_behind([value]):
+    for node in topological_order([value]):
         if node.op in ("Shape", "Size") or all(x in sizes or x.is_constant for x in node.operands):
             sizes.update(node.outputs)
     return value not in sizes and not value.is_constant

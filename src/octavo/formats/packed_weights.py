@@ -64,7 +64,9 @@ class Packing(NamedTuple):
     sources: tuple[Source, ...]
 
     def geometry(self) -> Any:
-        from octavo.kernels.contraction.layouts import BytePanels, FloatPanels, NibblePanels
+        from octavo.kernels.gemm.layouts.byte_panels import BytePanels
+        from octavo.kernels.gemm.layouts.float_panels import FloatPanels
+        from octavo.kernels.gemm.layouts.nibble_panels import NibblePanels
 
         if self.layout == "nibble-panels":
             return NibblePanels(**self.fields)
@@ -81,7 +83,7 @@ class Packing(NamedTuple):
         if self.layout == "nibble-panels":
             operand = (_nibble_weights, _nibble_scales)[position](layout, packed)
         elif self.layout == "float-panels":
-            panels = packed.view(np.float32).reshape(-1, layout.depth, 16)
+            panels = packed.view(np.float32).reshape(-1, layout.k, 16)
             operand = _matrices(layout, panels.swapaxes(1, 2))
         else:
             weights = packed.reshape(-1, self.size())[:, : layout.sums_at]
@@ -113,8 +115,8 @@ def _from_fields(rows: Array, bits: int, dtype: Element) -> Array:
 
 def _matrices(layout: Any, panels: Array) -> Array:
     """Turn `[panel][16][row]` into `[matrix][row][column]`, without the padding."""
-    columns = panels.reshape(-1, -(-layout.columns // 16) * 16, panels.shape[-1])
-    return columns[:, : layout.columns, : layout.depth].swapaxes(1, 2)
+    columns = panels.reshape(-1, -(-layout.n // 16) * 16, panels.shape[-1])
+    return columns[:, : layout.n, : layout.k].swapaxes(1, 2)
 
 
 def _by_column(layout: Any, packed: Array, start: int, stop: int, dtype: Any) -> Array:

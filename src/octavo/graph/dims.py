@@ -10,7 +10,9 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import accumulate
 from operator import index
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, cast, overload
+
+from octavo.graph.memoizing import memoized
 
 # A few nodes can double an expression again and again. Past these, a size waits to be a number.
 _MOST_FACTORS, _LONGEST_TEXT, _DEEPEST = 2000, 20_000, 48
@@ -18,6 +20,23 @@ _MOST_FACTORS, _LONGEST_TEXT, _DEEPEST = 2000, 20_000, 48
 
 class Undecided(Exception):
     """The answer depends on values that are not known until the model runs."""
+
+
+class Index(Protocol):
+    """An integer in any stage: a Python `int`, a symbolic size while a plan is made, or a scalar
+    `Vec` in generated code. Arithmetic that is written on this type serves for all three."""
+
+    def __add__(self, other: Any, /) -> Index: ...
+    def __radd__(self, other: Any, /) -> Index: ...
+    def __sub__(self, other: Any, /) -> Index: ...
+    def __rsub__(self, other: Any, /) -> Index: ...
+    def __mul__(self, other: Any, /) -> Index: ...
+    def __rmul__(self, other: Any, /) -> Index: ...
+    def __floordiv__(self, other: Any, /) -> Index: ...
+    def __rfloordiv__(self, other: Any, /) -> Index: ...
+    def __mod__(self, other: Any, /) -> Index: ...
+    def __rmod__(self, other: Any, /) -> Index: ...
+    def __neg__(self) -> Index: ...
 
 
 class Atom(NamedTuple):
@@ -44,7 +63,7 @@ class Dim:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Dim) and self.terms == other.terms
+        return self is other or (isinstance(other, Dim) and self.terms == other.terms)
 
     def __repr__(self) -> str:
         parts = []
@@ -54,18 +73,10 @@ class Dim:
         return " + ".join(parts).replace("+ -", "- ")
 
     def __add__(self, other: Size) -> Size:
-        return _collect([*self.terms.items(), *terms_of(other).items()])
+        return _sum(self, other)
 
     def __mul__(self, other: Size) -> Size:
-        if type(other) is int and other:
-            return self if other == 1 else Dim({m: f * other for m, f in self.terms.items()})
-        if isinstance(other, Dim) and sum(map(len, self.terms)) * len(other.terms) > _MOST_FACTORS:
-            raise Undecided("a size that is the product of so many others")
-        return _collect(
-            (tuple(sorted(left + right)), a * b)
-            for left, a in self.terms.items()
-            for right, b in terms_of(other).items()
-        )
+        return _product(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -126,32 +137,47 @@ def terms_of(size: Size) -> Mapping[Monomial, int]:
     return size.terms if isinstance(size, Dim) else {(): index(size)}
 
 
-def product(sizes: Iterable[Size]) -> Size:
-    total: Size = 1
-    for size in sizes:
-        total = total * size
-    return total
+@overload
+def product(sizes: Iterable[Size]) -> Size: ...
+@overload
+def product(sizes: Iterable[Index]) -> Index: ...
+def product(sizes: Iterable[Any]) -> Any:
+    return math.prod(sizes)
 
 
+@overload
+def ceil_div(size: int, step: int) -> int: ...
+@overload
+def ceil_div(size: Size, step: Size) -> Size: ...
+@overload
+def ceil_div(size: Index, step: Index) -> Index: ...
 def ceil_div(size: Any, step: Any) -> Any:
-    """Divide sizes, or anything else with their arithmetic, rounding up."""
-    return (size + step - 1) // step
+    return (size + (step - 1)) // step
 
 
-def round_up(size: Size, step: int) -> Size:
+@overload
+def round_up(size: int, step: int) -> int: ...
+@overload
+def round_up(size: Size, step: int) -> Size: ...
+@overload
+def round_up(size: Index, step: int) -> Index: ...
+def round_up(size: Any, step: int) -> Any:
     return ceil_div(size, step) * step
 
 
+@memoized
 def minimum(a: Size, b: Size) -> Size:
     low, high = bounds(a - b)
     return b if low >= 0 else a if high <= 0 else _apply("min", *sorted((a, b), key=repr))
 
 
+@memoized
 def maximum(a: Size, b: Size) -> Size:
     low, high = bounds(a - b)
     return a if low >= 0 else b if high <= 0 else _apply("max", *sorted((a, b), key=repr))
 
 
+@memoized
 def bounds(size: Size) -> tuple[float, float]:
     """Return limits that hold for every value of the symbols."""
     low: float = 0
@@ -186,9 +212,27 @@ def substitute(size: Size, values: Mapping[str, Size]) -> Size:
     return sum(factor * product(map(replaced, atoms)) for atoms, factor in size.terms.items())
 
 
-def typical(size: Size) -> int:
+@memoized
+def typical(size: Index) -> int:
     """Return the size when every symbol is large, to order sizes where only speed is at stake."""
-    return index(substitute(size, dict.fromkeys(symbols_in(size), 1000)))
+    known = cast("Size", size)
+    return index(substitute(known, dict.fromkeys(symbols_in(known), 1000)))
+
+
+@memoized
+def _sum(a: Dim, b: Size) -> Size:
+    return _collect([*a.terms.items(), *terms_of(b).items()])
+
+
+@memoized
+def _product(a: Dim, b: Size) -> Size:
+    if isinstance(b, Dim) and sum(map(len, a.terms)) * len(b.terms) > _MOST_FACTORS:
+        raise Undecided("a size that is the product of so many others")
+    return _collect(
+        (tuple(sorted(left + right)), f * g)
+        for left, f in a.terms.items()
+        for right, g in terms_of(b).items()
+    )
 
 
 def _rank(term: tuple[Monomial, int]) -> tuple[int, Monomial]:
@@ -220,6 +264,7 @@ def _lowest(atom: Atom) -> float:
     return min(a, b) if atom.function == "min" else max(a, b)
 
 
+@memoized
 def _floordiv(a: Size, b: Size) -> Size:
     """Divide, taking a quotient by zero as zero: whoever divides also requires `b >= 1`."""
     if b == 0 or a == 0:

@@ -130,10 +130,10 @@ class Graph:
     outputs: list[Value]
 
     def nodes(self) -> list[Node]:
-        return nodes_behind(self.outputs)
+        return topological_order(self.outputs)
 
 
-def nodes_behind(
+def topological_order(
     values: Iterable[Value],
     known: Container[Value] = (),
     *,

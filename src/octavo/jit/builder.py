@@ -1,4 +1,4 @@
-"""Functions and control flow of the kernel language.
+"""Modules, functions and control flow of the kernel language, written out as LLVM IR text.
 
 `for i in b.range(n)` runs its body once in Python and emits a loop; `for i in range(n)` unrolls.
 """
@@ -10,12 +10,13 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from llvmlite import ir
-
 from octavo.dtypes.elements import Element
-from octavo.jit.memory import POINTER, Pointer, Variable
+from octavo.jit.memory import Pointer, Variable
 from octavo.jit.targets.target import Target
-from octavo.jit.values import I32, I64, LANES, Index, Vec, llvm_constant, llvm_type
+from octavo.jit.values import I32, I64, LANES, Index, Number, Vec, llvm_constant, llvm_type
+
+# Receives a function that starts a new native function, given its name and number of arguments.
+Generator = Callable[[Callable[[str, int], "Builder"]], None]
 
 
 @dataclass(frozen=True)
@@ -31,35 +32,54 @@ class Span:
         return self.lanes if self.count is None else self.count
 
 
-class _Appender(ir.IRBuilder):  # type: ignore[misc]
-    """Replaces each instruction by its text once the next one comes, and so it is complete. A
-    large kernel's instructions would otherwise take many megabytes."""
+class Module:
+    """The functions of one object file. `imports` are the other modules that it calls, by their
+    keys in the code cache. Each is compiled and cached by itself, so many modules can share it."""
 
-    _last: tuple[list[Any], int] | None = None
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.declarations: dict[str, str] = {}
+        self.imports: dict[str, Generator] = {}
+        self.functions: list[Builder] = []
 
-    def _insert(self, instruction: Any) -> None:
-        if self._last:
-            instructions, position = self._last
-            earlier = instructions[position]
-            instructions[position], earlier.operands = str(earlier), ()
-        self._last = self.block.instructions, len(self.block.instructions)
-        super()._insert(instruction)
+    def function(self, name: str, arity: int) -> Builder:
+        self.functions.append(Builder(self, name, arity))
+        return self.functions[-1]
+
+    def text(self) -> str:
+        parts = [*self.declarations.values(), *(b.text() for b in self.functions)]
+        return "\n".join([*parts, '!0 = !{!"branch_weights", i32 1, i32 99}'])
 
 
 class Builder:
     """Emits one function, which takes and returns 64-bit integers."""
 
-    def __init__(self, module: Any, target: Target, name: str, arity: int) -> None:
-        self.target = target
-        self.function = ir.Function(module, _signature(arity), name)
-        self.function.attributes.add("nounwind")
-        self.arguments = [Vec(self, argument, I64) for argument in self.function.args]
-        self._entry = ir.IRBuilder(self.function.append_basic_block())
-        self.ir = _Appender(self.function.append_basic_block())
-        self._entry.position_before(self._entry.branch(self.ir.block))
+    def __init__(self, module: Module, name: str, arity: int) -> None:
+        self.module, self.target, self.name = module, module.target, name
+        self.arguments = [Vec(self, f"%a{i}", I64) for i in range(arity)]
+        self.block = "entry"
+        self._slots: list[str] = []
+        self._lines: list[str] = []
+        self._registers = self._labels = self._loops = 0
 
-    def constant(self, value: float | Sequence[float], dtype: Element, lanes: int = 1) -> Vec:
-        lanes = len(value) if isinstance(value, Sequence) else lanes
+    def text(self) -> str:
+        arguments = ", ".join(argument.typed for argument in self.arguments)
+        heading = f"define i64 @{self.name}({arguments}) nounwind {{"
+        return "\n".join([heading, "entry:", *self._slots, *self._lines, "unreachable", "}"])
+
+    def emit(self, instruction: str) -> str:
+        """Add an instruction that has a result, and return that result's name."""
+        self._registers += 1
+        name = f"%{self._registers}"
+        self._lines.append(f"{name} = {instruction}")
+        return name
+
+    def write(self, instruction: str) -> None:
+        """Add an instruction that has no result."""
+        self._lines.append(instruction)
+
+    def constant(self, value: Number | Sequence[float], dtype: Element, lanes: int = 1) -> Vec:
+        lanes = len(value) if isinstance(value, list | tuple | range) else lanes
         return Vec(self, llvm_constant(value, dtype, lanes), dtype, lanes)
 
     def index(self, value: Index) -> Vec:
@@ -68,52 +88,98 @@ class Builder:
     def variable(self, first: Index) -> Variable:
         return Variable(first if isinstance(first, Vec) else self.index(first))
 
-    def allocate(self, llvm: Any) -> Any:
-        slot = self._entry.alloca(llvm)
-        slot.type = POINTER
-        return slot
+    def allocate(self, llvm: str) -> str:
+        name = f"%s{len(self._slots)}"
+        self._slots.append(f"{name} = alloca {llvm}")
+        return name
 
     def stack(self, dtype: Element, count: int) -> Pointer:
         """Reserve a few elements. Anything near a page belongs in a kernel's scratch memory."""
-        return Pointer(self, self.allocate(ir.ArrayType(llvm_type(dtype), count)), dtype)
+        return Pointer(self, self.allocate(f"[{count} x {llvm_type(dtype)}]"), dtype)
 
     def first_lanes(self, count: Index, lanes: int = LANES) -> Vec:
-        return self.constant(list(range(lanes)), I32) < self.index(count).cast(I32)
+        return self.constant(range(lanes), I32) < self.index(count).cast(I32)
 
-    def intrinsic(self, name: str, result: Any, operands: Sequence[Any]) -> Any:
-        module = self.function.module
-        if name not in module.globals:
-            ir.Function(module, ir.FunctionType(result, [x.type for x in operands]), name)
-        return self.ir.call(module.globals[name], operands)
+    def intrinsic(self, name: str, result: str, operands: Sequence[str]) -> str:
+        """Call one of LLVM's intrinsics, which need no declaration, on operands with types."""
+        call = f"call {result} @{name}({', '.join(operands)})"
+        if result != "void":
+            return self.emit(call)
+        self.write(call)
+        return ""
 
     def assembly(
         self, text: str, constraints: str, changed: Sequence[Vec], read: Sequence[Vec]
     ) -> list[Vec]:
         """Emit instructions that stay in order with others of their kind, and change some
         operands."""
-        types = [x.ir.type for x in changed]
-        operands = [x.ir for x in (*read, *changed)]
-        signature = ir.FunctionType(ir.LiteralStructType(types), [x.type for x in operands])
-        results = self.ir.asm(signature, text, constraints, operands, side_effect=True)
-        return [x.like(self.ir.extract_value(results, i)) for i, x in enumerate(changed)]
+        types = ", ".join(x.type for x in changed)
+        kind = types if len(changed) == 1 else f"{{{types}}}"
+        operands = ", ".join(x.typed for x in (*read, *changed))
+        results = self.emit(f'call {kind} asm sideeffect "{text}", "{constraints}"({operands})')
+        if len(changed) == 1:
+            return [changed[0].like(results)]
+        parts = enumerate(changed)
+        return [x.like(self.emit(f"extractvalue {kind} {results}, {i}")) for i, x in parts]
 
     def address_of(self, other: Builder) -> Vec:
-        return Vec(self, self.ir.ptrtoint(other.function, llvm_type(I64)), I64)
+        return Vec(self, self.emit(f"ptrtoint ptr @{other.name} to i64"), I64)
 
-    def call(self, address: Vec, *arguments: Index) -> Vec:
-        callee = self.ir.inttoptr(address.ir, _signature(len(arguments)).as_pointer())
-        return Vec(self, self.ir.call(callee, [self.index(x).ir for x in arguments]), I64)
+    def call(self, callee: Vec | Builder | str, *arguments: Index) -> Vec:
+        """Call a function at an address, one of this module, or an external one by its name."""
+        if isinstance(callee, str):
+            kinds = ", ".join(["i64"] * len(arguments))
+            self.module.declarations[callee] = f"declare i64 @{callee}({kinds}) nounwind"
+        if isinstance(callee, Vec):
+            function = Pointer.at(callee, I64).ir
+        else:
+            function = f"@{callee if isinstance(callee, str) else callee.name}"
+        operands = ", ".join([self.index(x).typed for x in arguments])
+        return Vec(self, self.emit(f"call i64 {function}({operands})"), I64)
 
-    def give(self, result: Index) -> None:
-        """Return from the function."""
-        self.ir.ret(self.index(result).ir)
+    def ret(self, result: Index) -> None:
+        self.write(f"ret {self.index(result).typed}")
+        self._start(self._label())
 
-    def when(self, condition: Vec, *, rarely: bool = False) -> AbstractContextManager[Any]:
-        return self.ir.if_then(condition.ir, likely=False if rarely else None)
+    def _label(self) -> str:
+        self._labels += 1
+        return f"b{self._labels}"
 
-    def branch(self, condition: Vec) -> AbstractContextManager[Any]:
+    def _start(self, label: str) -> None:
+        self._lines.append(f"{label}:")
+        self.block = label
+
+    def _jump(self, label: str, following: str = "") -> None:
+        """End the block with a jump, and start the `following` one, or else the jump's target."""
+        self.write(f"br label %{label}")
+        self._start(following or label)
+
+    def _split(self, condition: Vec, then: str, otherwise: str, *, rarely: bool = False) -> None:
+        weights = ", !prof !0" if rarely else ""
+        self.write(f"br {condition.typed}, label %{then}, label %{otherwise}{weights}")
+
+    @contextmanager
+    def when(self, condition: Vec, *, rarely: bool = False) -> Iterator[None]:
+        then, after = self._label(), self._label()
+        self._split(condition, then, after, rarely=rarely)
+        self._start(then)
+        yield
+        self._jump(after)
+
+    @contextmanager
+    def branch(self, condition: Vec) -> Iterator[list[AbstractContextManager[None]]]:
         """`with b.branch(c) as (then, otherwise)`, and a `with` block for each inside."""
-        return self.ir.if_else(condition.ir)
+        then, otherwise, after = self._label(), self._label(), self._label()
+
+        @contextmanager
+        def arm(label: str) -> Iterator[None]:
+            self._start(label)
+            yield
+            self.write(f"br label %{after}")
+
+        self._split(condition, then, otherwise)
+        yield [arm(then), arm(otherwise)]
+        self._start(after)
 
     def either(self, condition: Vec | bool) -> Iterator[bool]:
         """Emit a block for each value that a condition may have."""
@@ -130,18 +196,17 @@ class Builder:
     def loop(self) -> Iterator[Callable[[Vec], None]]:
         """Repeat the block; it receives a function that leaves the loop unless a condition
         holds."""
-        top, after = (self.function.append_basic_block() for _ in range(2))
+        top, after = self._label(), self._label()
 
         def proceed_if(condition: Vec) -> None:
-            rest = self.function.append_basic_block()
-            self.ir.cbranch(condition.ir, rest, after)
-            self.ir.position_at_end(rest)
+            rest = self._label()
+            self._split(condition, rest, after)
+            self._start(rest)
 
-        self.ir.branch(top)
-        self.ir.position_at_end(top)
+        self._loops += 1
+        self._jump(top)
         yield proceed_if
-        self.ir.branch(top)
-        self.ir.position_at_end(after)
+        self._jump(top, after)
 
     def range(
         self, start: Index, stop: Index | None = None, step: Index = 1, *, nonempty: bool = False
@@ -155,17 +220,23 @@ class Builder:
                 return
             nonempty = True
         counter = self.variable(self.index(start))
-        body, after = (self.function.append_basic_block() for _ in range(2))
+        body, after = self._label(), self._label()
         if nonempty:
-            self.ir.branch(body)
+            self.write(f"br label %{body}")
         else:
-            self.ir.cbranch((counter.value < stop).ir, body, after)
-        self.ir.position_at_end(body)
+            self._split(counter.value < stop, body, after)
+        self._start(body)
         position = counter.value
+        loops = self._loops = self._loops + 1
         yield position
-        counter.value = position = position + step
-        self.ir.cbranch((position < stop).ir, body, after)
-        self.ir.position_at_end(after)
+        position = position + step
+        if self._loops > loops:
+            # This hides an outer loop's counter from LLVM's strength reduction, which is slow
+            # to run and pays only in the innermost loops.
+            position = position.like(self.emit(f"freeze {position.typed}"))
+        counter.value = position
+        self._split(position < stop, body, after)
+        self._start(after)
 
     def spans(
         self,
@@ -191,7 +262,3 @@ class Builder:
         if isinstance(tail, Vec) or tail:
             with self.when(self.index(stop) > whole):
                 yield Span(whole, lanes, tail)
-
-
-def _signature(arity: int) -> Any:
-    return ir.FunctionType(llvm_type(I64), [llvm_type(I64)] * arity)

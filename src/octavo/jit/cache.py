@@ -7,24 +7,32 @@ folder. One that is damaged, or that another user could have written, counts as 
 from __future__ import annotations
 
 import hashlib
+import json
 import os
 import stat
 import sys
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
+from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import llvmlite
 
 from octavo.errors import FileAccessError
 from octavo.files import replacing
-from octavo.jit.compile import Generator, compile_object, link
+from octavo.jit.background import BackgroundCompiler, Compilation
+from octavo.jit.compile import LLVM_VERSION, generate, link
 from octavo.jit.targets import host_architecture
 from octavo.jit.targets.target import Target
+
+if TYPE_CHECKING:
+    from importlib.resources.abc import Traversable
+
+    from octavo.jit.builder import Generator
 
 # The layers whose source decides what a kernel is, and those that also decide what a plan is.
 GENERATORS = ("dtypes", "graph", "jit", "runtime", "kernels")
@@ -36,7 +44,24 @@ _CHECKSUM_BYTES = 32
 _BLOCK_BYTES = 4096
 _HOUR = 3600
 
+
+class Code(NamedTuple):
+    """An object file, the functions that it defines, and the keys of the others that it calls."""
+
+    names: list[str]
+    imports: list[str]
+    image: bytes
+
+
+class _Pending(NamedTuple):
+    names: list[str]
+    imports: list[str]
+    compilation: Compilation
+
+
 _loaded: dict[str, Any] = {}
+_pending: dict[str, _Pending] = {}
+_compiler: BackgroundCompiler | None = None
 _bytes_until_sweep = 0
 
 # Held by whoever compiles. A fork waits for it, so that no child inherits work that is half done.
@@ -46,7 +71,7 @@ if hasattr(os, "register_at_fork"):
         before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
     )
 
-# How many functions this process has had to compile.
+# How many modules this process has had to compile.
 compilations = 0
 
 
@@ -75,37 +100,76 @@ def writable_folder() -> Path:
 
 
 def key_of(description: str, target: Target, layers: Sequence[str] = GENERATORS) -> str:
-    """Name what a description generates. Any change to these layers or to LLVM changes it."""
+    """Name what a description generates. A change to these layers, LLVM or Python changes it."""
     machine = (target.name, target.architecture or host_architecture(), sys.platform)
-    parts = (description, *machine, llvmlite.__version__, *map(_source_digest, layers))
-    return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:32]
+    python = (sys.implementation.cache_tag, object.__basicsize__)  # Larger if free-threaded.
+    parts = (machine, python, llvmlite.__version__, LLVM_VERSION, *map(_source_digest, layers))
+    return hashlib.sha256(f"{description}\n{parts}".encode()).hexdigest()[:32]
 
 
-def load(key: str, names: Sequence[str], generator: Generator, target: Target) -> Any:
-    """Return the addresses of the named functions, compiling them only if no cache has them."""
-    global compilations
+def symbol(key: str) -> str:
+    """Return the name of the function of a module that has only one."""
+    return f"octavo_{key}"
+
+
+@contextmanager
+def compiling() -> Iterator[BackgroundCompiler]:
+    """Let what `load` asks for in this block compile in parallel. All is done when it ends."""
+    global _compiler
     with lock:
-        if not restore(key, target, names):
-            image = compile_object(generator, target)
-            compilations += 1
-            write(key, image)
-            _link(key, image, names, target)
-        return _loaded.get(key)
+        if _compiler:
+            yield _compiler
+            return
+        _compiler = BackgroundCompiler()
+        try:
+            yield _compiler
+            while _pending:
+                _finish(next(iter(_pending)))
+        finally:
+            _pending.clear()
+            compiler, _compiler = _compiler, None
+            compiler.close()
 
 
-def restore(key: str, target: Target, names: Sequence[str] = ("kernel",)) -> bool:
+def load(key: str, generator: Generator, target: Target) -> None:
+    """Make a module and those that it calls available, compiling only what no cache has."""
+    global compilations
+    with compiling() as compiler:
+        if key in _pending or restore(key, target):
+            return
+        module = generate(generator, target)
+        for other, its_generator in module.imports.items():
+            load(other, its_generator, target)
+        names = [function.name for function in module.functions]
+        _pending[key] = _Pending(names, list(module.imports), compiler.submit(module))
+        compilations += 1
+
+
+def restore(key: str, target: Target) -> bool:
     """Load code that has been compiled before, and return whether there is any."""
     with lock:
         if key not in _loaded:
-            if (image := read(key)) is None:
+            code = stored_code(key)
+            if code is None or not all(restore(other, target) for other in code.imports):
                 return False
-            _link(key, image, names, target)
+            _link(key, code, target)
         return True
 
 
-def address(key: str) -> int:
-    """Return the entry point of a kernel that has been loaded."""
-    return _loaded[key]["kernel"]
+def address(key: str, name: str = "") -> int:
+    """Return the address of a function of a module that `load` or `restore` was given."""
+    if key not in _loaded:
+        with lock:
+            _finish(key)
+    return _loaded[key][name or symbol(key)]
+
+
+def stored_code(key: str) -> Code | None:
+    if (entry := read(key)) is None:
+        return None
+    heading, _, image = entry.partition(b"\n")
+    names, imports = json.loads(heading)
+    return Code(names, imports, image)
 
 
 def read(key: str) -> bytes | None:
@@ -139,10 +203,25 @@ def write(key: str, contents: bytes) -> None:
             _sweep(LIMIT_BYTES - _bytes_until_sweep)
 
 
-def _link(key: str, image: bytes, names: Sequence[str], target: Target) -> None:
+def _finish(key: str) -> None:
+    """Wait for a module that is being compiled, and store and link it."""
+    if key not in _pending:
+        return
+    names, imports, compilation = _pending[key]
+    for other in imports:
+        _finish(other)
+    assert _compiler
+    code = Code(names, imports, _compiler.result(compilation))
+    write(key, json.dumps([names, imports]).encode() + b"\n" + code.image)
+    _link(key, code, compilation.target)
+    del _pending[key]
+
+
+def _link(key: str, code: Code, target: Target) -> None:
     """Code for another architecture is only being cached, for a machine that can run it."""
     if target.architecture in ("", host_architecture()):
-        _loaded[key] = link(image, names)
+        imports = {symbol(other): address(other) for other in code.imports}
+        _loaded[key] = link(code.image, code.names, imports)
 
 
 def _checksum(key: str, contents: bytes) -> bytes:
@@ -175,10 +254,24 @@ def _sweep(limit: int) -> None:
 
 @cache
 def _source_digest(layer: str) -> str:
-    digest = hashlib.sha256()
-    for parent, folders, files in os.walk(Path(__file__).parent.parent / layer):
-        folders[:] = sorted(set(folders) - {"__pycache__"})
-        for name in sorted(name for name in files if name.endswith(".py")):
-            with open(f"{parent}/{name}", "rb", buffering=0) as file:  # noqa: PTH123 (for speed)
-                digest.update(file.read())
-    return digest.hexdigest()
+    """Hash a layer's modules wherever they were imported from: a folder or a zip file, as source
+    or as bytecode. A frozen program has no such files, and its executable stands for them."""
+    digest, found = hashlib.sha256(), False
+    for module in _modules(resources.files("octavo") / layer):
+        digest.update(module.name.encode() + module.read_bytes())
+        found = True
+    return digest.hexdigest() if found else _executable_digest()
+
+
+def _modules(package: Traversable) -> Iterator[Traversable]:
+    for entry in sorted(package.iterdir() if package.is_dir() else (), key=lambda x: x.name):
+        if entry.name.endswith((".py", ".pyc")):
+            yield entry
+        elif entry.name != "__pycache__":
+            yield from _modules(entry)
+
+
+@cache
+def _executable_digest() -> str:
+    with Path(sys.executable).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 
 from octavo.jit.targets.target import Target
 
 if TYPE_CHECKING:
-    from octavo.jit.builder import Builder
+    from octavo.jit.builder import Generator, Module
 
-# Receives a function that starts a new native function, given its name and number of arguments.
-Generator = Callable[[Callable[[str, int], "Builder"]], None]
+LLVM_VERSION = llvm.llvm_version_info
 
 _library_numbers = itertools.count()
 
@@ -25,11 +26,9 @@ _library_numbers = itertools.count()
 _JIT_LINK = sys.platform != "win32"
 
 
-@cache
-def machine(target: Target) -> Any:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    llvm.initialize_native_asmparser()
+def new_machine(target: Target) -> Any:
+    """Return an LLVM target machine. Only one thread at a time may use it."""
+    _initialize()
     triple = llvm.get_process_triple()
     if target.architecture:
         triple = f"{target.architecture}-{triple.partition('-')[2]}"
@@ -42,49 +41,67 @@ def machine(target: Target) -> Any:
     )
 
 
-def generate(generator: Generator, target: Target) -> Any:
-    """Return the module that a generator emits, with its variables in registers.
+machine = cache(new_machine)
 
-    No other IR pass runs: kernels are already written as they should execute.
-    """
-    module = llvm.parse_assembly(_source(generator, target), llvm.create_context())
-    module.verify()
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.run(module, _pass_builder(target))
+
+def generate(generator: Generator, target: Target) -> Module:
+    from octavo.jit.builder import Module
+
+    module = Module(target)
+    generator(module.function)
     return module
 
 
+def parse(module: Module) -> Any:
+    """Return LLVM's form of a module, in a context of its own, with its variables in registers.
+
+    No other IR pass runs: kernels are already written as they should execute.
+    """
+    own = machine(module.target)
+    heading = f'target triple = "{own.triple}"\ntarget datalayout = "{own.target_data}"\n'
+    parsed = llvm.parse_assembly(heading + module.text(), llvm.create_context())
+    parsed.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.run(parsed, llvm.create_pass_builder(own, llvm.create_pipeline_tuning_options(0)))
+    return parsed
+
+
+def emit_object(parsed: Any, target_machine: Any) -> bytes:
+    """Generate machine code, which takes most of the time of compiling.
+
+    llvmlite holds one lock around every call. LLVM needs none between threads that share neither
+    a context nor a target machine, so this calls the function that the lock wraps.
+    """
+    with ffi.OutputString() as error:
+        buffer = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(target_machine, parsed, 1, error)
+        if not buffer:
+            raise RuntimeError(str(error))
+    start, size = ffi.lib.LLVMPY_GetBufferStart._cfn, ffi.lib.LLVMPY_GetBufferSize._cfn
+    image = ctypes.string_at(start(buffer), size(buffer))
+    ffi.lib.LLVMPY_DisposeMemoryBuffer._cfn(buffer)
+    return image
+
+
 def compile_object(generator: Generator, target: Target) -> bytes:
-    return machine(target).emit_object(generate(generator, target))
+    return emit_object(parse(generate(generator, target)), new_machine(target))
 
 
-def link(image: bytes, names: Sequence[str]) -> Any:
+def link(image: bytes, names: Sequence[str], imports: Mapping[str, int] = {}) -> Any:
     """Load an object file. The result maps names to addresses, and keeps the code alive."""
     library = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
+    for name, address in imports.items():
+        library.import_symbol(name, address)
     for name in names:
         library.export_symbol(name)
     return library.link(_engine(), f"octavo{next(_library_numbers)}")
 
 
-def _source(generator: Generator, target: Target) -> str:
-    from llvmlite import ir
-
-    from octavo.jit.builder import Builder
-
-    module = ir.Module()
-    module.triple, module.data_layout = machine(target).triple, str(machine(target).target_data)
-    generator(lambda name, arity: Builder(module, target, name, arity))
-    text = str(module)
-    # These refer to each other, so those of many kernels would pile up until a collection.
-    for function in module.functions:
-        for part in (*function.blocks, function):
-            vars(part).clear()
-    return text
-
-
-def _pass_builder(target: Target) -> Any:
-    return llvm.create_pass_builder(machine(target), llvm.create_pipeline_tuning_options(0))
+@cache
+def _initialize() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
 
 
 @cache

@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
-
-from llvmlite import ir
+from typing import TYPE_CHECKING
 
 from octavo.dtypes.elements import Element
-from octavo.jit.values import BOOL, I32, I64, U8, Index, Number, Vec, llvm_type, widen
+from octavo.jit.values import BOOL, I64, U8, Index, Number, Vec, llvm_type, widen
 
 if TYPE_CHECKING:
     from octavo.jit.builder import Builder, Span
-
-POINTER = ir.PointerType()
 
 
 class Pointer:
@@ -24,16 +20,16 @@ class Pointer:
 
     __slots__ = ("b", "dtype", "ir")
 
-    def __init__(self, b: Builder, value: Any, dtype: Element) -> None:
-        self.b, self.ir, self.dtype = b, value, dtype
+    def __init__(self, b: Builder, ir: str, dtype: Element) -> None:
+        self.b, self.ir, self.dtype = b, ir, dtype
 
     @classmethod
     def at(cls, address: Vec, dtype: Element) -> Pointer:
-        return cls(address.b, address.b.ir.inttoptr(address.ir, POINTER), dtype)
+        return cls(address.b, address.b.emit(f"inttoptr {address.typed} to ptr"), dtype)
 
     @property
     def address(self) -> Vec:
-        return Vec(self.b, self.b.ir.ptrtoint(self.ir, llvm_type(I64)), I64)
+        return Vec(self.b, self.b.emit(f"ptrtoint ptr {self.ir} to i64"), I64)
 
     def view(self, dtype: Element) -> Pointer:
         return Pointer(self.b, self.ir, dtype)
@@ -41,8 +37,8 @@ class Pointer:
     def __add__(self, offset: Index) -> Pointer:
         if isinstance(offset, int) and offset == 0:
             return self
-        unit = ir.IntType(8 * self.dtype.itemsize)
-        moved = self.b.ir.gep(self.ir, [self.b.index(offset).ir], source_etype=unit)
+        unit, count = 8 * self.dtype.itemsize, self.b.index(offset).ir
+        moved = self.b.emit(f"getelementptr i{unit}, ptr {self.ir}, i64 {count}")
         return Pointer(self.b, moved, self.dtype)
 
     def __getitem__(self, offset: Index) -> Vec:
@@ -57,16 +53,17 @@ class Pointer:
         if dtype == BOOL:
             return self.view(U8).load(lanes, count).differs(0)
         if count is None:
-            return Vec(b, b.ir.load(self.ir, typ=llvm_type(dtype, lanes), align=1), dtype, lanes)
+            loaded = b.emit(f"load {llvm_type(dtype, lanes)}, ptr {self.ir}, align 1")
+            return Vec(b, loaded, dtype, lanes)
         if isinstance(count, int):
             return widen(self.load(count), lanes) if count else b.constant(0, dtype, lanes)
         zeros = b.constant(0, dtype, lanes)
         if dtype.itemsize in b.target.masked_sizes:
             if lanes != _maskable(lanes):
                 return self.load(_maskable(lanes), count)[:lanes]
-            operands = [self.ir, b.first_lanes(count, lanes).ir, zeros.ir]
+            operands = [f"ptr {self.ir}", b.first_lanes(count, lanes).typed, zeros.typed]
             name = f"llvm.masked.load.{zeros.suffix}.p0"
-            return zeros.like(b.intrinsic(name, zeros.ir.type, operands))
+            return zeros.like(b.intrinsic(name, zeros.type, operands))
         staging = b.stack(dtype, lanes)
         staging.store(zeros)
         for lane in b.range(count):
@@ -80,13 +77,13 @@ class Pointer:
         if value.dtype == BOOL:
             self.view(U8).store(value.cast(U8), count)
         elif count is None:
-            b.ir.store(value.ir, self.ir, align=1)
+            b.write(f"store {value.typed}, ptr {self.ir}, align 1")
         elif isinstance(count, int):
             self.store(value[:count])
         elif value.dtype.itemsize in b.target.masked_sizes:
             value = widen(value, _maskable(value.lanes))
-            operands = [value.ir, self.ir, b.first_lanes(count, value.lanes).ir]
-            b.intrinsic(f"llvm.masked.store.{value.suffix}.p0", ir.VoidType(), operands)
+            operands = [value.typed, f"ptr {self.ir}", b.first_lanes(count, value.lanes).typed]
+            b.intrinsic(f"llvm.masked.store.{value.suffix}.p0", "void", operands)
         else:
             staging = b.stack(value.dtype, value.lanes)
             staging.store(value)
@@ -121,22 +118,22 @@ class Pointer:
 
     def prefetch(self, *, to_write: bool = False) -> None:
         """Start reading this line into the second-level cache; any address is harmless."""
-        access, locality, data = (self.b.constant(option, I32).ir for option in (to_write, 2, 1))
-        self.b.intrinsic("llvm.prefetch.p0", ir.VoidType(), [self.ir, access, locality, data])
+        operands = [f"ptr {self.ir}", f"i32 {int(to_write)}", "i32 2", "i32 1"]
+        self.b.intrinsic("llvm.prefetch.p0", "void", operands)
 
     def acquire(self) -> Vec:
-        value = self.b.ir.load_atomic(
-            self.ir, "acquire", self.dtype.itemsize, typ=llvm_type(self.dtype)
-        )
-        return Vec(self.b, value, self.dtype)
+        kind, size = llvm_type(self.dtype), self.dtype.itemsize
+        loaded = self.b.emit(f"load atomic {kind}, ptr {self.ir} acquire, align {size}")
+        return Vec(self.b, loaded, self.dtype)
 
     def release(self, value: Vec) -> None:
-        store = ir.StoreAtomicInstr(self.b.ir.block, value.ir, self.ir, "release", 8)
-        self.b.ir._insert(store)  # The builder's own method wants a typed pointer.
+        size = self.dtype.itemsize
+        self.b.write(f"store atomic {value.typed}, ptr {self.ir} release, align {size}")
 
     def atomic(self, operation: str, value: Vec) -> Vec:
         """Apply an `atomicrmw` operation, and return what was there before."""
-        return value.like(self.b.ir.atomic_rmw(operation, self.ir, value.ir, "acq_rel"))
+        text = f"atomicrmw {operation} ptr {self.ir}, {value.typed} acq_rel"
+        return value.like(self.b.emit(text))
 
 
 def _maskable(lanes: int) -> int:
@@ -151,18 +148,18 @@ class Variable:
 
     def __init__(self, first: Vec) -> None:
         self._last = first
-        self._slot = first.b.allocate(first.ir.type)
+        self._slot = first.b.allocate(first.type)
         self.value = first
 
     @property
     def value(self) -> Vec:
         last = self._last
-        if last.b.ir.block is self._block:  # No branch lies between here and the assignment.
+        if last.b.block == self._block:  # No branch lies between here and the assignment.
             return last
-        return last.like(last.b.ir.load(self._slot, typ=last.ir.type))
+        return last.like(last.b.emit(f"load {last.type}, ptr {self._slot}"))
 
     @value.setter
     def value(self, value: Number) -> None:
-        emit = self._last.b.ir
-        self._last, self._block = self._last.paired(value)[1], emit.block
-        emit.store(self._last.ir, self._slot)
+        b = self._last.b
+        self._last, self._block = self._last.paired(value)[1], b.block
+        b.write(f"store {self._last.typed}, ptr {self._slot}")

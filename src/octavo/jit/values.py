@@ -1,4 +1,4 @@
-"""Typed scalars, vectors and pointers whose Python operators emit LLVM IR.
+"""Typed scalars and vectors whose Python operators emit LLVM IR.
 
 Integer arithmetic wraps and floats follow IEEE 754 strictly: no flag ever loosens either.
 """
@@ -11,9 +11,9 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
-from llvmlite import ir
 
 from octavo.dtypes.elements import Element
+from octavo.graph.dims import Index as Index
 
 if TYPE_CHECKING:
     from octavo.jit.builder import Builder
@@ -23,86 +23,95 @@ LANES = 16
 
 BOOL, I8, U8, I16, U16, I32, U32, I64, F16, F32, F64 = map(np.dtype, "?bBhHiIqefd")
 
-Number: TypeAlias = "Vec | float"
-Index: TypeAlias = "Vec | int"
+
+Number: TypeAlias = "Index | float"
+_Operator: TypeAlias = Callable[["Vec", Number], "Vec"]
 
 
 @cache
-def llvm_type(dtype: Element, lanes: int = 1) -> Any:
+def llvm_type(dtype: Element, lanes: int = 1) -> str:
     """Return the register type. float16 is held as its bits, so that moving it needs no support."""
-    scalar = {F32: ir.FloatType(), F64: ir.DoubleType(), BOOL: ir.IntType(1)}.get(dtype)
-    scalar = scalar or ir.IntType(8 * dtype.itemsize)
-    return scalar if lanes == 1 else ir.VectorType(scalar, lanes)
+    scalar = {F32: "float", F64: "double", BOOL: "i1"}.get(dtype, f"i{8 * dtype.itemsize}")
+    return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
 
 
-def llvm_constant(values: float | Sequence[float], dtype: Element, lanes: int) -> Any:
-    """Return a constant, formatted here because llvmlite takes milliseconds over a long vector."""
+def llvm_constant(values: Any, dtype: Element, lanes: int) -> str:
+    """Return the text of one number in every lane, or of a sequence with a number for each."""
+    if isinstance(values, list | tuple | range):
+        scalar = llvm_type(dtype)
+        return "<" + ", ".join([f"{scalar} {_number(value, dtype)}" for value in values]) + ">"
+    text = _number(values, dtype)
+    return text if lanes == 1 else f"splat ({llvm_type(dtype)} {text})"
 
-    def text(value: float) -> str:
-        if dtype in (F32, F64):
-            return "0x" + struct.pack(">d", dtype.type(value)).hex()
-        return str(int(np.float16(value).view(U16) if dtype == F16 else value))
 
-    scalar = llvm_type(dtype)
-    if isinstance(values, Sequence):
-        body = "<" + ", ".join(f"{scalar} {text(value)}" for value in values) + ">"
-    else:
-        body = text(values) if lanes == 1 else f"splat ({scalar} {text(values)})"
-    return _Formatted(llvm_type(dtype, lanes), body)
+def _number(value: float, dtype: Element) -> str:
+    if dtype.kind != "f":
+        return str(int(value))
+    if dtype == F16:
+        return str(np.float16(value).view(U16))
+    return "0x" + struct.pack(">d", dtype.type(value)).hex()
 
 
 @cache
-def _mask(order: tuple[int, ...]) -> Any:
-    return llvm_constant(order, I32, len(order))
+def _mask(order: tuple[int, ...]) -> str:
+    return f"<{len(order)} x i32> {llvm_constant(order, I32, len(order))}"
 
 
-class _Formatted(ir.FormattedConstant):  # type: ignore[misc]
-    """A constant whose text llvmlite leaves alone, where it would repeat it for each lane."""
+def _arithmetic(
+    real: str, signed: str, unsigned: str = "", neutral: int | None = None
+) -> tuple[_Operator, _Operator]:
+    """Return an operator and its reflection. The `neutral` integer emits nothing on the right."""
+    names, commutes = {"f": real, "i": signed}, signed in ("add", "mul")
 
-    def __init__(self, llvm: Any, text: str) -> None:
-        self.type, self.constant = llvm, text
-
-
-class _Shuffle(ir.Instruction):  # type: ignore[misc]
-    descr = ir.ShuffleVector.descr
-
-
-def _arithmetic(real: str, signed: str, unsigned: str = "") -> tuple[Any, Any]:
     def forward(x: Vec, other: Number) -> Vec:
+        if type(other) is int and other == neutral and x.dtype.kind != "f":
+            return x
         a, b = x.paired(other)
-        name = {"f": real, "i": signed}.get(a.dtype.kind, unsigned or signed)
-        return a.like(getattr(a.b.ir, name)(a.ir, b.ir))
+        name = names.get(a.dtype.kind, unsigned or signed)
+        return a.like(a.b.emit(f"{name} {a.type} {a.ir}, {b.ir}"))
 
-    return forward, lambda x, other: forward(x.paired(other)[1], x)
+    def reflected(x: Vec, other: Number) -> Vec:
+        return forward(x, other) if commutes else forward(x.paired(other)[1], x)
+
+    return forward, reflected
 
 
-def _comparison(sign: str) -> Callable[[Vec, Number], Vec]:
+def _comparison(real: str, signed: str, unsigned: str) -> Callable[[Vec, Number], Vec]:
+    names = {"f": f"fcmp {real}", "i": f"icmp {signed}"}
+
     def compare(x: Vec, other: Number) -> Vec:
         a, b = x.paired(other)
-        real = "fcmp_unordered" if sign == "!=" else "fcmp_ordered"
-        name = {"f": real, "i": "icmp_signed"}.get(a.dtype.kind, "icmp_unsigned")
-        return a.like(getattr(a.b.ir, name)(sign, a.ir, b.ir), BOOL)
+        name = names.get(a.dtype.kind) or f"icmp {unsigned}"
+        return a.like(a.b.emit(f"{name} {a.type} {a.ir}, {b.ir}"), BOOL)
 
     return compare
 
 
 class Vec:
-    """A value of `lanes` elements; one lane is a scalar, and spreads to match a vector."""
+    """A value of `lanes` elements; one lane is a scalar, and spreads to match a vector.
 
-    __slots__ = ("b", "dtype", "halves", "ir", "lanes")
+    `ir` is its text as an operand: the name of a register, or a constant.
+    """
 
-    def __init__(self, b: Builder, value: Any, dtype: Element, lanes: int = 1) -> None:
-        self.b, self.ir, self.dtype, self.lanes = b, value, dtype, lanes
+    __slots__ = ("b", "dtype", "halves", "ir", "lanes", "type")
+
+    def __init__(self, b: Builder, ir: str, dtype: Element, lanes: int = 1) -> None:
+        self.b, self.ir, self.dtype, self.lanes = b, ir, dtype, lanes
+        self.type = llvm_type(dtype, lanes)
         # What this was joined from, which saves instructions when it is taken apart again.
         self.halves: tuple[Vec, ...] = ()
 
-    def like(self, value: Any, dtype: Element | None = None) -> Vec:
-        return Vec(self.b, value, self.dtype if dtype is None else dtype, self.lanes)
+    def like(self, ir: str, dtype: Element | None = None) -> Vec:
+        return Vec(self.b, ir, self.dtype if dtype is None else dtype, self.lanes)
+
+    @property
+    def typed(self) -> str:
+        return f"{self.type} {self.ir}"
 
     @property
     def is_zero(self) -> bool:
         """Whether this is an integer vector that is known to be all zeros."""
-        return isinstance(self.ir, _Formatted) and self.ir.constant.endswith(" 0)")
+        return self.ir.endswith(" 0)")
 
     def paired(self, other: Number) -> tuple[Vec, Vec]:
         """Return this value and another with one dtype and one length."""
@@ -110,39 +119,32 @@ class Vec:
             return self, self.b.constant(other, self.dtype, self.lanes)
         if other.dtype != self.dtype:
             raise TypeError(f"{self.dtype} and {other.dtype} need a cast")
+        if other.lanes == self.lanes:
+            return self, other
         lanes = max(self.lanes, other.lanes)
         return self.splat(lanes), other.splat(lanes)
 
-    __add__: Callable[[Vec, Number], Vec]
-    __radd__: Callable[[Vec, Number], Vec]
-    __sub__: Callable[[Vec, Number], Vec]
-    __rsub__: Callable[[Vec, Number], Vec]
-    __mul__: Callable[[Vec, Number], Vec]
-    __rmul__: Callable[[Vec, Number], Vec]
-    __floordiv__: Callable[[Vec, Number], Vec]
-    __rfloordiv__: Callable[[Vec, Number], Vec]
-    __mod__: Callable[[Vec, Number], Vec]
-    __rmod__: Callable[[Vec, Number], Vec]
-    __add__, __radd__ = _arithmetic("fadd", "add")
-    __sub__, __rsub__ = _arithmetic("fsub", "sub")
-    __mul__, __rmul__ = _arithmetic("fmul", "mul")
+    __add__, __radd__ = _arithmetic("fadd", "add", neutral=0)
+    __sub__, __rsub__ = _arithmetic("fsub", "sub", neutral=0)
+    __mul__, __rmul__ = _arithmetic("fmul", "mul", neutral=1)
     __truediv__, __rtruediv__ = _arithmetic("fdiv", "")
     # These two truncate, so they are Python's only for operands that are not negative.
-    __floordiv__, __rfloordiv__ = _arithmetic("", "sdiv", "udiv")
+    __floordiv__, __rfloordiv__ = _arithmetic("", "sdiv", "udiv", neutral=1)
     __mod__, __rmod__ = _arithmetic("", "srem", "urem")
-    __and__, __rand__ = _arithmetic("", "and_")
-    __or__, __ror__ = _arithmetic("", "or_")
+    __and__, __rand__ = _arithmetic("", "and")
+    __or__, __ror__ = _arithmetic("", "or")
     __xor__, __rxor__ = _arithmetic("", "xor")
-    __lshift__, __rlshift__ = _arithmetic("", "shl")
-    __rshift__, __rrshift__ = _arithmetic("", "ashr", "lshr")
-    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
-    equals, differs = _comparison("=="), _comparison("!=")
+    __lshift__, __rlshift__ = _arithmetic("", "shl", neutral=0)
+    __rshift__, __rrshift__ = _arithmetic("", "ashr", "lshr", neutral=0)
+    __lt__, __le__ = _comparison("olt", "slt", "ult"), _comparison("ole", "sle", "ule")
+    __gt__, __ge__ = _comparison("ogt", "sgt", "ugt"), _comparison("oge", "sge", "uge")
+    equals, differs = _comparison("oeq", "eq", "eq"), _comparison("une", "ne", "ne")
 
     def __bool__(self) -> bool:
         raise TypeError("a kernel's value is not known in Python; use Builder.when or select")
 
     def __neg__(self) -> Vec:
-        return self.like(self.b.ir.fneg(self.ir)) if self.dtype.kind == "f" else 0 - self
+        return self.like(self.b.emit(f"fneg {self.typed}")) if self.dtype.kind == "f" else 0 - self
 
     def __invert__(self) -> Vec:
         return self ^ (1 if self.dtype == BOOL else -1)
@@ -156,14 +158,15 @@ class Vec:
         """Call an LLVM intrinsic whose operands and result all have this value's type."""
         lanes = max(x.lanes for x in (self, *others) if isinstance(x, Vec))
         first = self.splat(lanes)
-        operands = [first.ir, *(first.paired(other)[1].ir for other in others)]
+        operands = [first.typed, *(first.paired(other)[1].typed for other in others)]
         name = f"llvm.{intrinsic}.{first.suffix}"
-        return first.like(self.b.intrinsic(name, first.ir.type, operands))
+        return first.like(self.b.intrinsic(name, first.type, operands))
 
     @property
     def suffix(self) -> str:
         """How LLVM spells this type in an intrinsic's name."""
-        scalar = llvm_type(self.dtype).intrinsic_name
+        scalar = llvm_type(self.dtype)
+        scalar = {"float": "f32", "double": "f64"}.get(scalar, scalar)
         return scalar if self.lanes == 1 else f"v{self.lanes}{scalar}"
 
     def select(self, chosen: Number, otherwise: Number) -> Vec:
@@ -175,7 +178,7 @@ class Vec:
         else:
             x, y = self.b.constant(chosen, I64).paired(otherwise)
         x, y = (v.splat(max(self.lanes, v.lanes)) for v in (x, y))
-        return x.like(self.b.ir.select(self.ir, x.ir, y.ir))
+        return x.like(self.b.emit(f"select {self.typed}, {x.typed}, {y.typed}"))
 
     def at_least(self, bound: Number) -> Vec:
         """Return the larger of the two; if either is NaN, the bound."""
@@ -191,7 +194,7 @@ class Vec:
 
     def cast(self, dtype: Element) -> Vec:
         """Convert as C does. A float must fit the integer type that it becomes."""
-        source, emit, result = self.dtype, self.b.ir, llvm_type(dtype, self.lanes)
+        source = self.dtype
         if source == dtype:
             return self
         if F16 in (source, dtype):
@@ -199,37 +202,44 @@ class Vec:
         if dtype == BOOL:
             return self.differs(0)
         if source.kind == "f" and dtype.kind == "f":
-            convert = emit.fpext if dtype == F64 else emit.fptrunc
+            convert = "fpext" if dtype == F64 else "fptrunc"
         elif source.kind == "f":
-            convert = emit.fptosi if dtype.kind == "i" else emit.fptoui
+            convert = "fptosi" if dtype.kind == "i" else "fptoui"
         elif dtype.kind == "f":
             if source.itemsize < 4:
                 return self.cast(I32).cast(dtype)
-            convert = emit.sitofp if source.kind == "i" else emit.uitofp
+            convert = "sitofp" if source.kind == "i" else "uitofp"
         elif dtype.itemsize < source.itemsize:
-            convert = emit.trunc
+            convert = "trunc"
         else:
-            convert = emit.sext if source.kind == "i" else emit.zext
-        return self.like(convert(self.ir, result), dtype)
+            convert = "sext" if source.kind == "i" else "zext"
+        return self._converted(convert, dtype, self.lanes)
 
     def _cast_half(self, dtype: Element) -> Vec:
-        emit = self.b.ir
-        half = ir.HalfType() if self.lanes == 1 else ir.VectorType(ir.HalfType(), self.lanes)
+        emit, half = self.b.emit, "half" if self.lanes == 1 else f"<{self.lanes} x half>"
         if self.dtype == F16:
-            wide = emit.fpext(emit.bitcast(self.ir, half), llvm_type(F32, self.lanes))
+            narrow = emit(f"bitcast {self.typed} to {half}")
+            wide = emit(f"fpext {half} {narrow} to {llvm_type(F32, self.lanes)}")
             return self.like(wide, F32).cast(dtype)
-        narrow = emit.fptrunc(self.cast(F32).ir, half)
-        return self.like(emit.bitcast(narrow, llvm_type(F16, self.lanes)), F16)
+        narrow = emit(f"fptrunc {self.cast(F32).typed} to {half}")
+        return self.like(emit(f"bitcast {half} {narrow} to {llvm_type(F16, self.lanes)}"), F16)
 
     def view(self, dtype: Element) -> Vec:
         """Reinterpret the bits, across widths too."""
-        lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
-        return Vec(self.b, self.b.ir.bitcast(self.ir, llvm_type(dtype, lanes)), dtype, lanes)
+        return self._converted("bitcast", dtype, self.lanes * self.dtype.itemsize // dtype.itemsize)
+
+    def _converted(self, instruction: str, dtype: Element, lanes: int) -> Vec:
+        result = llvm_type(dtype, lanes)
+        same = result == self.type
+        ir = self.ir if same else self.b.emit(f"{instruction} {self.typed} to {result}")
+        return Vec(self.b, ir, dtype, lanes)
 
     def bits(self) -> Vec:
         """Return an index whose bits are the lanes of this condition."""
-        packed = self.b.ir.bitcast(self.ir, ir.IntType(self.lanes))
-        return Vec(self.b, self.b.ir.zext(packed, llvm_type(I64)), I64)
+        packed = self.b.emit(f"bitcast {self.typed} to i{self.lanes}")
+        if self.lanes < 64:
+            packed = self.b.emit(f"zext i{self.lanes} {packed} to i64")
+        return Vec(self.b, packed, I64)
 
     def splat(self, lanes: int = LANES) -> Vec:
         if self.lanes == lanes:
@@ -242,14 +252,10 @@ class Vec:
         """Pick lanes; those past this vector's end come from `other`."""
         if len(order) == 1:
             return self[order[0]]
-        first = self._as_vector()
-        second = first.type(ir.Undefined) if other is None else other._as_vector()
-        mask = _mask(tuple(order))
-        # The builder's own method would check the mask's text as if it were a list of lanes.
-        result = llvm_type(self.dtype, len(order))
-        shuffled = _Shuffle(self.b.ir.block, result, "shufflevector", [first, second, mask])
-        self.b.ir._insert(shuffled)
-        return Vec(self.b, shuffled, self.dtype, len(order))
+        unused = f"<{self.lanes} x {llvm_type(self.dtype)}> undef"
+        second = unused if other is None else other._as_vector()
+        ir = self.b.emit(f"shufflevector {self._as_vector()}, {second}, {_mask(tuple(order))}")
+        return Vec(self.b, ir, self.dtype, len(order))
 
     def __getitem__(self, lanes: int | slice) -> Vec:
         if isinstance(lanes, slice):
@@ -257,19 +263,20 @@ class Vec:
             if self.halves and order in (range(half), range(half, self.lanes)):
                 return self.halves[order.start > 0]
             return self if order == range(self.lanes) else self.shuffle(order)
-        lane = llvm_constant(lanes, I32, 1)
-        return Vec(self.b, self.b.ir.extract_element(self._as_vector(), lane), self.dtype)
+        if self.lanes == 1:
+            return self
+        return Vec(self.b, self.b.emit(f"extractelement {self.typed}, i32 {lanes}"), self.dtype)
 
     def reduce(self, combine: Callable[[Vec, Vec], Vec]) -> Vec:
         """Combine the lanes into a scalar by halves, in an order that no target changes."""
         half = self.lanes // 2
         return combine(self[:half], self[half:]).reduce(combine) if half else self
 
-    def _as_vector(self) -> Any:
+    def _as_vector(self) -> str:
         if self.lanes > 1:
-            return self.ir
-        empty = ir.VectorType(self.ir.type, 1)(ir.Undefined)
-        return self.b.ir.insert_element(empty, self.ir, llvm_constant(0, I32, 1))
+            return self.typed
+        vector = f"<1 x {self.type}>"
+        return f"{vector} {self.b.emit(f'insertelement {vector} undef, {self.typed}, i32 0')}"
 
 
 class Multiple(Vec):

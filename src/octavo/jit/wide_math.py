@@ -2,8 +2,6 @@
 
 import math
 
-from llvmlite import ir
-
 from octavo.jit.math import clamp, fma, polynomial, round_even
 from octavo.jit.values import F32, F64, I64, Vec
 
@@ -45,7 +43,7 @@ def _sine(x: Vec, shift: float) -> Vec:
     b, wide, is_large = x.b, x.cast(F64), abs(x) > 2.0**16
     high, low = b.variable(wide * _PIECES[0]), b.variable(wide * sum(_PIECES[1:]))
     name = f"llvm.vector.reduce.or.{is_large.suffix}"
-    any_large = Vec(b, b.intrinsic(name, ir.IntType(1), [is_large.ir]), is_large.dtype)
+    any_large = Vec(b, b.intrinsic(name, "i1", [is_large.typed]), is_large.dtype)
     with b.when(any_large, rarely=True):
         total = _without_turns(high.value)
         for piece in _PIECES[1:]:

@@ -2,34 +2,49 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
+from octavo.dtypes.elements import Element
 from octavo.jit.builder import Span
+from octavo.jit.indices import is_constant, offset
 from octavo.jit.memory import Pointer
 from octavo.jit.values import Index, Vec, join
-from octavo.runtime.buffers import View
-from octavo.runtime.kernel import Bound, offset
+from octavo.runtime.buffers import Address, View
+
+# An `Address` while a plan is made, and a `Pointer` while a kernel is emitted.
+StagedPointer: TypeAlias = Address | Pointer
+
+
+def emitted(pointer: StagedPointer) -> Pointer:
+    """Return a pointer of a kernel that is being emitted."""
+    assert isinstance(pointer, Pointer)
+    return pointer
 
 
 @dataclass(frozen=True)
 class Access:
     """An operand's first element, and its stride along each of the kernel's axes."""
 
-    pointer: Bound
-    strides: tuple[Bound, ...]
+    pointer: StagedPointer
+    strides: tuple[Index, ...] = ()
 
     @classmethod
     def of(cls, view: View) -> Access:
         return cls(view.address, view.strides)
 
+    @property
+    def dtype(self) -> Element:
+        return self.pointer.dtype
+
     def at(self, *coordinates: Index) -> Pointer:
         """Return the element at these coordinates along the leading axes."""
-        return self.pointer + offset(list(coordinates), self.strides)
+        return emitted(self.pointer) + offset(coordinates, self.strides)
 
-
-def is_constant(size: Bound, value: int) -> bool:
-    """Whether a size is compiled in as this value."""
-    return isinstance(size, int) and size == value
+    def within(self, coordinates: Sequence[Index]) -> Access:
+        """Return the part at these coordinates, without the leading axes."""
+        return Access(self.at(*coordinates), self.strides[len(coordinates) :])
 
 
 def load_span(first: Pointer, stride: Index, span: Span) -> Vec:

@@ -1,17 +1,13 @@
-"""Work out a plan's sizes for the shapes of its inputs.
-
-A decoder meets new shapes on every call, just after its weights have swept the processor's caches.
-So whatever its layers have in common is worked out once, and with plain integers, since NumPy is
-slow when cold.
-"""
+"""A plan's sizes for the shapes of its inputs, as the native entry point works them out."""
 
 from __future__ import annotations
 
+import ctypes
 import math
 from array import array
 from collections import Counter
-from collections.abc import Callable, Sequence
-from itertools import accumulate, pairwise, starmap
+from collections.abc import Callable, Iterable, Sequence
+from itertools import starmap
 from operator import itemgetter, mul
 from typing import Any, NamedTuple
 
@@ -21,129 +17,111 @@ from octavo.dtypes.elements import Array, Element, element
 from octavo.errors import TooLargeError
 from octavo.runtime import frame
 from octavo.runtime.limits import physical_memory
-from octavo.runtime.plan import NativeStep, Plan
-from octavo.runtime.sizes import carry_out
+from octavo.runtime.plan import Plan
+from octavo.runtime.pool import native, pool_of
+from octavo.runtime.table import plan_table
 
 Shapes = tuple[tuple[int, ...], ...]
+Output = tuple[tuple[int, ...], Element]
 
-# Native code returns to Python about this often, so that Ctrl-C is noticed.
-_CYCLES_PER_CALL = 3 * 10**8
-# Waking a sleeping worker costs about as much as this.
-_CYCLES_TO_WAKE = 40_000
 _BINDINGS_KEPT = 256
-# Tasks are counted in halves of a word, and each thread may count a little past the end.
-_MOST_TASKS = 2**31 - 2**20
-# A step cannot be interrupted. One of over half an hour comes from broadcasting to a huge size.
-_MOST_CYCLES = 2**43
+_Header = ctypes.c_int64 * frame.FRAME_HEADER
 
 
 class Binding(NamedTuple):
-    """A plan's sizes for one set of input shapes. Each of `calls` is a range of steps.
+    """A plan's sizes for one set of input shapes. `words` are those shapes as the frame takes them.
 
-    `roomy` has the bindings that differ from this one only in the caches' spare rows.
+    `with_capacity` has the bindings that differ from this one only in the KV caches' spare rows.
     """
 
     sizes: array[int]
     shapes: Shapes
-    outputs: Sequence[tuple[tuple[int, ...], Element]]
+    words: array[int]
+    outputs: Sequence[Output]
     memory: int
-    arena_bytes: int
-    scratch_stride: int
-    calls: list[tuple[int, int]]
     shared: bool
-    roomy: dict[tuple[int, int], Binding]
+    with_capacity: dict[tuple[int, int], Binding]
 
     def new_outputs(self) -> list[Array]:
-        return [*starmap(np.empty, self.outputs)]
+        return allocate_outputs(self.outputs)
 
 
 class Bindings(dict[Shapes, Binding | None]):
     """The binding for any input shapes, or None if the plan does not hold for them."""
 
     def __init__(self, plan: Plan, threads: int) -> None:
-        self._plan, self._threads = plan, threads
-        inputs = list(dict.fromkeys(plan.inputs))
-        self._input_shapes = list(map(picker, inputs))
-        self._each_input = picker(list(map(inputs.index, plan.inputs)))
+        self._plan, self._threads, self._queue = plan, threads, pool_of(threads).queue
+        self.table, self._run = plan_table(plan), native("octavo_run")
+        self._no_sizes = array("q", [0] * len(plan.sizes.initial))
+        # A decoder has new shapes on every call, so what its layers have in common is done once.
         outputs = Counter(plan.outputs)
-        self._output_types = [(picker(places), element(name)) for name, places in outputs]
+        self._output_types = [(picker(indices), element(name)) for name, indices in outputs]
         self._output_counts = list(outputs.values())
         self._each_output = picker(list(map(list(outputs).index, plan.outputs)))
-        self._guards = picker(plan.guards)
-        self._spare = [place for place, (i, _) in enumerate(plan.symbols) if i == len(plan.inputs)]
-        self._after_spare = plan.sizes.depending_on(self._spare)
-
-        native = [step for step in plan.steps if isinstance(step, NativeStep)]
-        cycles = Counter(step.cycles for step in native)
-        self._tasks = picker(list({step.tasks for step in native}))
-        self._cycles, self._cycle_counts = picker(list(cycles)), list(cycles.values())
-        hosts = [i for i, step in enumerate(plan.steps) if not isinstance(step, NativeStep)]
-        self._edges = {0, len(plan.steps), *hosts, *(i + 1 for i in hosts)}
-        self._fewest_calls = list(pairwise(sorted(self._edges)))
 
     def __missing__(self, shapes: Shapes) -> Binding | None:
         if len(self) >= _BINDINGS_KEPT:
             self.clear()
-        binding = self[shapes] = self._work_out(shapes)
+        binding = self[shapes] = self._bind(shapes, self.shape_words(shapes))
         return binding
 
     def with_spare_rows(self, binding: Binding, spare_rows: tuple[int, int]) -> Binding:
-        if spare_rows not in binding.roomy:
-            table = binding.sizes.tolist()
-            for place, rows in zip(self._spare, spare_rows, strict=True):
-                table[place] = rows
-            carry_out(self._after_spare, table)
-            binding.roomy[spare_rows] = self._measure(binding.shapes, table)
-        return binding.roomy[spare_rows]
+        if spare_rows not in binding.with_capacity:
+            resized = self._bind(binding.shapes, binding.words[:-2] + array("q", spare_rows))
+            assert resized, "no guard depends on the spare rows"
+            binding.with_capacity[spare_rows] = resized
+        return binding.with_capacity[spare_rows]
 
-    def _work_out(self, shapes: Shapes) -> Binding | None:
-        try:
-            table = self._plan.evaluate(shapes)
-        except IndexError:  # An input has too few axes.
-            return None
-        expected = self._each_input([shape_in(table) for shape_in in self._input_shapes])
-        if shapes != expected or min(self._guards(table), default=0) < 0:
-            return None
-        return self._measure(expected, table)
+    def shape_words(self, shapes: Iterable[Sequence[int]]) -> array[int]:
+        words: list[int] = []
+        for shape in (*shapes, (self._threads, 0, 0)):
+            words.append(len(shape))
+            words += shape
+        return array("q", words)
 
-    def _measure(self, shapes: Shapes, table: list[int]) -> Binding:
-        outputs = [(shape_in(table), dtype) for shape_in, dtype in self._output_types]
+    def work_out(self, words: array[int]) -> tuple[int, array[int], bool]:
+        """Return the status, the sizes and whether the run is worth sharing among threads."""
+        sizes, header = self._no_sizes[:], _Header()
+        header[frame.TABLE], header[frame.SIZES] = address_of(self.table), address_of(sizes)
+        header[frame.SHAPES], header[frame.SHAPE_WORDS] = words.buffer_info()
+        header[frame.QUEUE] = self._queue
+        header[frame.ARENA_BYTES] = -(2**63)  # With too little memory, nothing runs.
+        return self._run(header), sizes, bool(header[frame.SHARED])
+
+    def _bind(self, shapes: Shapes, words: array[int]) -> Binding | None:
+        status, sizes, shared = self.work_out(words)
+        if status == frame.SHAPES_DO_NOT_FIT:
+            return None
+        if status == frame.SIZES_OVERFLOW:
+            raise _too_large(shapes, "make sizes of more than 64 bits")
+        outputs = [(shape_in(sizes), dtype) for shape_in, dtype in self._output_types]
         output_bytes = [dtype.itemsize * math.prod(shape) for shape, dtype in outputs]
-        arena_bytes = table[self._plan.arena_bytes]
-        scratch_stride = table[self._plan.scratch_bytes] + 8 * frame.LINE
-        memory = arena_bytes + self._threads * scratch_stride
-        if (
-            needed := memory + sum(map(mul, output_bytes, self._output_counts))
-        ) > physical_memory():
+        memory = sizes[self._plan.arena_bytes]
+        needed = memory + sum(map(mul, output_bytes, self._output_counts))
+        if needed > physical_memory():
             limit = f"this machine has {physical_memory():,}"
             raise _too_large(shapes, f"need {needed:,} bytes, but {limit}")
-
-        tasks, cycles = self._tasks(table), self._cycles(table)
-        if max(tasks, default=0) >= _MOST_TASKS or max(cycles, default=0) >= _MOST_CYCLES:
+        if status == frame.STEP_TOO_LONG:
             raise _too_large(shapes, "make too long a step")
-        try:
-            sizes = array("q", table)
-        except OverflowError:
-            raise _too_large(shapes, "make sizes of more than 64 bits") from None
-        long_steps = [n * (n >= frame.SHARED_CYCLES) for n in cycles]
-        work = sum(map(mul, long_steps, self._cycle_counts))
-        return Binding(
-            sizes,
-            shapes,
-            self._each_output(outputs),
-            memory,
-            arena_bytes,
-            scratch_stride,
-            calls=self._fewest_calls if work < _CYCLES_PER_CALL else self._short_calls(table),
-            shared=self._threads > 1 and work >= _CYCLES_TO_WAKE,
-            roomy={},
-        )
+        return Binding(sizes, shapes, words, self._each_output(outputs), memory, shared, {})
 
-    def _short_calls(self, table: list[int]) -> list[tuple[int, int]]:
-        cycles = [table[s.cycles] if isinstance(s, NativeStep) else 0 for s in self._plan.steps]
-        periods = [total // _CYCLES_PER_CALL for total in accumulate(cycles)]
-        breaks = [i for i, (before, now) in enumerate(pairwise(periods), 1) if now != before]
-        return list(pairwise(sorted(self._edges.union(breaks))))
+
+def guard_values(plan: Plan, shapes: Sequence[Sequence[int]]) -> list[int]:
+    """Return the sizes that must not be negative if the plan is to hold for these shapes."""
+    bindings = Bindings(plan, 1)
+    _, sizes, _ = bindings.work_out(bindings.shape_words(shapes))
+    return [sizes[index] for index in plan.guards]
+
+
+def allocate_outputs(outputs: Iterable[Output]) -> list[Array]:
+    try:
+        return [*starmap(np.empty, outputs)]
+    except MemoryError as error:
+        raise TooLargeError(f"there is no memory for an output: {error}") from None
+
+
+def address_of(words: array[int]) -> int:
+    return words.buffer_info()[0]
 
 
 def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:

@@ -1,46 +1,52 @@
-"""Run a plan: give it memory and call its steps."""
+"""Run a plan from Python: give it memory, call its entry point, and do its steps in NumPy."""
 
 from __future__ import annotations
 
 import ctypes
 import math
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from octavo.dtypes.elements import Array, element
-from octavo.errors import InvalidIndexError
+from octavo.errors import InvalidIndexError, TooLargeError
 from octavo.jit import cache as code_cache
 from octavo.runtime import frame
-from octavo.runtime.binding import Binding, Bindings
-from octavo.runtime.plan import HostStep, NativeStep, Plan, Tensor
-from octavo.runtime.pool import aligned, pool_of, scheduler
+from octavo.runtime.array_addresses import address_writer
+from octavo.runtime.binding import Binding, Bindings, address_of, allocate_outputs
+from octavo.runtime.cancelling import current_flag, refuse_cancelled
+from octavo.runtime.plan import HostStep, Plan, Tensor
+from octavo.runtime.pool import aligned, native, pool_of
+
+# Native code returns to Python about this often, so that Ctrl-C is noticed.
+_CYCLES_PER_CALL = 3 * 10**8
 
 
 class Workspace:
-    """The frame, arena and scratch memory of one run at a time."""
+    """The frame and the arena of one run at a time. `arrays` are its inputs and outputs."""
 
-    __slots__ = ("arrays", "binding", "memory", "reference", "start", "words")
+    __slots__ = ("arrays", "binding", "flag", "memory", "reference", "words", "write_addresses")
 
-    def __init__(self, template: Array) -> None:
-        self.words = (ctypes.c_int64 * len(template)).from_buffer_copy(template.data)
+    def __init__(self, template: array[int], first_array: int) -> None:
+        self.words = (ctypes.c_int64 * len(template)).from_buffer_copy(template)
         self.reference = ctypes.byref(self.words)
         self.arrays: list[Array] = []
-        self.words[frame.ARRAYS] = id(self.arrays)
-        self.memory, self.start = aligned(0), 0
+        first = ctypes.addressof(self.words) + 8 * first_array
+        self.write_addresses = address_writer(self.arrays, first)
+        self.memory = np.empty(0, np.uint8)
         self.binding: Binding | None = None
+        self.flag: Array | None = None
 
     def prepare(self, binding: Binding) -> None:
+        words = self.words
         if len(self.memory) < binding.memory:
             # Sizes that creep upward, as a decoder's do, should not need new pages on each run.
             size = max(binding.memory, len(self.memory) * 9 // 8)
-            self.memory, self.binding = aligned(0), None
+            self.memory, self.binding = np.empty(0, np.uint8), None
             self.memory = aligned(size)
-            self.start = self.memory.ctypes.data
-        words = self.words
-        words[frame.ARENA], words[frame.SIZES] = self.start, binding.sizes.buffer_info()[0]
-        words[frame.SCRATCH] = self.start + binding.arena_bytes
-        words[frame.SCRATCH_STRIDE], words[frame.SHARED] = binding.scratch_stride, binding.shared
+            words[frame.ARENA], words[frame.ARENA_BYTES] = self.memory.ctypes.data, size
+        words[frame.SIZES], words[frame.SHARED] = address_of(binding.sizes), binding.shared
         self.binding = binding
 
 
@@ -56,45 +62,33 @@ class Executor:
     ) -> None:
         self.plan, self.threads = plan, threads
         self._constants, self._functions = list(constants), functions
-        self._native, self._pool = scheduler("run"), pool_of(threads)
+        self._native, self._pool = native("octavo_run"), pool_of(threads)
         self.bindings = Bindings(plan, threads)
         self.bind = self.bindings.__getitem__
         self._idle: list[Workspace] = []
         self.most_kept: float = math.inf  # A run that takes more memory than this gives it back.
-        self._hosts = {i: step for i, step in enumerate(plan.steps) if isinstance(step, HostStep)}
-
-        native = {i: step for i, step in enumerate(plan.steps) if isinstance(step, NativeStep)}
-        self._slots = np.array([slot for s in native.values() for slot in s.slots], np.int32)
-        self._steps = np.zeros((len(plan.steps), frame.STEP_WORDS), np.int64)
-        slots = self._slots.ctypes.data
-        for i, step in native.items():
-            self._steps[i] = code_cache.address(step.code), step.tasks, step.cycles, slots
-            slots += 4 * len(step.slots)
+        self._code = array("q", map(code_cache.address, plan.kernels()))
 
         first, count = frame.FRAME_HEADER + len(constants), len(plan.inputs) + len(plan.outputs)
-        self._frame = np.zeros(first + count, np.int64)
-        self._frame[frame.FRAME_HEADER : first] = [array.ctypes.data for array in constants]
-        self._frame[[frame.FIRST_ARRAY, frame.ARRAY_COUNT]] = first, count
-        self._frame[frame.BOARD] = self._pool.board
-        self._frame[frame.STEPS] = self._steps.ctypes.data
-        self._frame[frame.ZEROED_WORDS] = plan.zeroed_bytes // 8
+        self._frame = words = array("q", [0] * (first + count))
+        words[frame.TABLE], words[frame.CODE] = map(address_of, (self.bindings.table, self._code))
+        words[frame.QUEUE], words[frame.BUDGET] = self._pool.queue, _CYCLES_PER_CALL
+        if constants:
+            address_writer(self._constants, address_of(words) + 8 * frame.FRAME_HEADER)()
 
     def run(
         self, binding: Binding, inputs: Sequence[Array], outputs: list[Array] | None = None
     ) -> list[Array]:
         """Run on arrays that have the plan's dtypes and the binding's shapes."""
-        outputs = outputs or binding.new_outputs()
-        self.launch(binding, [*all_contiguous(inputs), *outputs])
+        outputs = outputs or allocate_outputs(binding.outputs)
+        self.launch(binding, [*inputs, *outputs])
         return outputs
 
     def launch(self, binding: Binding, arrays: Sequence[Array]) -> None:
-        """Run on the inputs and then the outputs, all of which are contiguous and aligned."""
+        """Run on the inputs and then the outputs. Those are contiguous."""
         space = self._enter(binding, arrays)
-        for first, stop in binding.calls:
-            if first in self._hosts:
-                self._call_host(space, first)
-            else:
-                self._call_native(space, first, stop, binding.shared)
+        while self._call_native(space, binding.shared):
+            pass
         if binding.memory <= self.most_kept:
             space.arrays.clear()
             self._idle.append(space)
@@ -102,20 +96,18 @@ class Executor:
     def walk(
         self, binding: Binding, inputs: Sequence[Array], outputs: list[Array] | None = None
     ) -> Iterator[Callable[[Tensor], Array]]:
-        """Stop before the first step and after each, with a function that looks at a tensor."""
-        outputs = outputs or binding.new_outputs()
-        space = self._enter(binding, [*all_contiguous(inputs), *outputs])
+        """Stop before the first step and after each, with a function that reads a tensor."""
+        space = self._enter(binding, [*inputs, *(outputs or binding.new_outputs())])
 
-        def look(tensor: Tensor) -> Array:
+        def read(tensor: Tensor) -> Array:
             return self._array(space, tensor)
 
-        yield look
-        for number in range(len(self.plan.steps)):
-            if number in self._hosts:
-                self._call_host(space, number)
-            else:
-                self._call_native(space, number, number + 1, binding.shared)
-            yield look
+        space.words[frame.BUDGET] = 0
+        yield read
+        for _ in self.plan.steps:
+            self._call_native(space, binding.shared)
+            yield read
+        space.words[frame.BUDGET], space.words[frame.RESUME] = _CYCLES_PER_CALL, 0
         space.arrays.clear()
         self._idle.append(space)
 
@@ -123,29 +115,41 @@ class Executor:
         try:
             space = self._idle.pop()
         except IndexError:
-            space = Workspace(self._frame)
+            space = Workspace(self._frame, frame.FRAME_HEADER + len(self._constants))
         if space.binding is not binding:
             space.prepare(binding)
+        if (flag := current_flag.get()) is not space.flag:
+            space.flag, space.words[frame.CANCEL] = flag, 0 if flag is None else flag.ctypes.data
         space.arrays += arrays
+        try:
+            space.write_addresses()
+        except ValueError:
+            count = len(self.plan.inputs)
+            space.arrays[:count] = map(contiguous, arrays[:count])
+            space.write_addresses()
         return space
 
-    def _call_native(self, space: Workspace, first: int, stop: int, shared: bool) -> None:
+    def _call_native(self, space: Workspace, shared: bool) -> bool:
+        """Run until the entry point returns, do what it asks, and return whether there is more."""
         if shared and self._pool.resting:
             self._pool.wake()
-        if (failed := self._native(space.reference, first, stop)) >= 0:
+        if not (status := self._native(space.reference)):
+            return False
+        if status == frame.CANCELLED:
+            refuse_cancelled()
+        if status == frame.PAUSED:
+            return True
+        step = self.plan.steps[space.words[frame.RESUME] - 2]
+        if status == frame.BAD_INDEX:
             value, limit = space.words[frame.BAD_VALUE], space.words[frame.BAD_LIMIT]
             raise InvalidIndexError(
-                f"{self.plan.steps[failed].summary.name}: "
-                f"index {value} is out of range for an axis of length {limit}"
+                f"{step.summary.name}: index {value} is out of range for an axis of length {limit}"
             )
-
-    def _call_host(self, space: Workspace, number: int) -> None:
-        if number == 0:
-            self._call_native(space, 0, 0, shared=False)  # The first call sets the frame up.
-        step = self._hosts[number]
+        assert status == frame.HOST_STEP and isinstance(step, HostStep)
         results = self._functions[step.function]([self._array(space, t) for t in step.inputs])
         for tensor, result in zip(step.outputs, results, strict=True):
             np.copyto(self._array(space, tensor), result, casting="no")
+        return True
 
     def _array(self, space: Workspace, tensor: Tensor) -> Array:
         assert space.binding
@@ -161,14 +165,9 @@ class Executor:
         return np.ndarray(shape, dtype, memory, sizes[tensor.offset], strides)
 
 
-def all_contiguous(arrays: Sequence[Array]) -> Sequence[Array]:
-    for array in arrays:
-        if not array.flags.carray:  # This also asks for writeable, but is the quickest test.
-            return [*map(contiguous, arrays)]
-    return arrays
-
-
 def contiguous(array: Array) -> Array:
     """Return the array, or a copy of it, as native code reads it."""
-    flags = array.flags
-    return array if flags.c_contiguous and flags.aligned else array.copy()
+    try:
+        return array if array.flags.c_contiguous else array.copy()
+    except MemoryError as error:
+        raise TooLargeError(f"there is no memory for a contiguous copy: {error}") from None

@@ -1,27 +1,41 @@
-"""The 64-bit words that Python and native code share.
+"""The 64-bit words that a plan's native entry point shares with its caller and its workers.
 
-A *frame* belongs to one run. Its first words are below; then come the address of each constant and
-of each array. A kernel's pointer argument is one of these words plus an offset from the table of
-sizes. `ARRAYS` is the Python list of those arrays, and a run that is `SHARED` uses the `BOARD`.
-
-A *board* is where a run posts each step for the threads that share it.
+`int octavo_run(int64_t *frame)` takes a *frame*, which belongs to one run at a time, and returns a
+status. After the words below, a frame has the address of each constant, each input and each output.
+A kernel's pointer argument is one of the frame's words plus an offset from the table of sizes.
 """
 
-ARENA, SIZES, STEPS, SCRATCH, SCRATCH_STRIDE = range(5)
-ZEROED_WORDS, FIRST_ARRAY, ARRAY_COUNT = range(5, 8)
-FAILED, BAD_VALUE, BAD_LIMIT = range(8, 11)
-ARRAYS, BOARD, SHARED = range(11, 14)
-FRAME_HEADER = 16
+# What the caller gives: the plan's table, the address of each of its kernels, room for its sizes,
+# and the working memory with its length in bytes.
+TABLE, CODE, SIZES, ARENA, ARENA_BYTES = range(5)
+# The shapes, or 0 if `SIZES` is as an earlier call left it: each input's rank followed by its
+# dimensions, and then the same for the plan's settings.
+SHAPES, SHAPE_WORDS = range(5, 7)
+# The job queue, and whether this run is long enough to use it. Working out the sizes sets that.
+QUEUE, SHARED = range(7, 9)
+# The address of a word that cancels the run once it is not zero, or 0.
+CANCEL = 9
+# The run pauses after about this many cycles, so that its caller can notice a signal.
+BUDGET = 10
+# Where the threads' scratch memory starts, and how far apart it is. The entry point sets these.
+SCRATCH, SCRATCH_STRIDE = range(11, 13)
+# One more than the step at which a run has stopped and will resume, or 0 to start one.
+RESUME = 13
+# What a kernel sets when it meets an index that is out of range.
+FAILED, BAD_VALUE, BAD_LIMIT = range(14, 17)
+FRAME_HEADER = 24
 
-# A row of the table of steps. Tasks and cycles are positions in the table of sizes.
-STEP_CODE, STEP_TASKS, STEP_CYCLES, STEP_SLOTS = range(4)
-STEP_WORDS = 4
+# The statuses. With `NEEDS_MEMORY` the sizes are worked out, and among them are the outputs' shapes
+# and the bytes that the arena needs. After `HOST_STEP`, the caller does the step before `RESUME`'s.
+DONE, PAUSED, HOST_STEP, BAD_INDEX, CANCELLED = range(5)
+NEEDS_MEMORY, SHAPES_DO_NOT_FIT, SIZES_OVERFLOW, STEP_TOO_LONG = range(5, 9)
 
-# Words that different threads write are 128 bytes apart, since caches fetch lines in pairs.
+# The job queue, where a run posts each step for the threads that share it. Words that different
+# threads write are 128 bytes apart, since caches fetch lines in pairs.
 LINE = 16
 THREADS, YIELD, CLOSED = range(3)
 ACTIVE, EXPECTED = LINE, LINE + 1
-DONE = 2 * LINE
+FINISHED = 2 * LINE
 SHARES = 3 * LINE
 # Each thread's share has all that it needs to start, so that it waits for only one line.
 TASKS, POSTED, STEP, FRAME = range(4)

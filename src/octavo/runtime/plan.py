@@ -1,7 +1,7 @@
 """A plan: what to run for a model, as plain data that holds for every size of its inputs.
 
-Sizes are places in `Plan.sizes`. Addresses are a *base*, which is a word of the run's frame, and
-the place of a byte offset from it.
+A size is an index into the table that `Plan.sizes` computes. An address is a *base*, which is a
+word of the run's frame, and a size that is the offset from it in bytes.
 """
 
 from __future__ import annotations
@@ -10,7 +10,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from octavo.runtime.sizes import SizeTable
+from octavo.graph.dims import symbol
+from octavo.runtime.sizes import SizeProgram
+
+# The symbols that a run's caller sets, beside those of the inputs' shapes: the number of threads,
+# and the unused capacity of the KV caches that come in and of those that go out, in rows.
+THREADS = symbol("thread count")
+SPARE_ROWS = (symbol("spare rows in"), symbol("spare rows out"))
+SETTINGS = (THREADS, *SPARE_ROWS)
 
 
 class Tensor(NamedTuple):
@@ -54,30 +61,41 @@ class HostStep(NamedTuple):
     outputs: tuple[Tensor, ...]
 
 
+class JumpStep(NamedTuple):
+    """Go on at step `target`, unless there is a `condition`, a base and a size, that is true."""
+
+    summary: Summary
+    target: int
+    condition: tuple[int, ...]
+
+
 @dataclass
 class Plan:
-    """`inputs` has each input's shape, and `symbols` the input and axis that give each symbol.
-    The input after the last stands for the spare rows of caches.
+    """`inputs` has each input's shape, and `settings` the size that each of `SETTINGS` is. The
+    first sizes are the symbols, and `symbols` has the input and axis that give each. The settings
+    count there as the input after the last.
 
     The plan holds only if no size in `guards` is negative. The frame's bases are the arena, then
-    `constants`, then the arrays of the inputs and the outputs.
+    `constants`, then the inputs and the outputs. The arena has `zeroed_bytes` that each run clears,
+    the buffers up to `scratch_start`, and then each thread's scratch memory.
     """
 
     inputs: list[tuple[int, ...]]
+    settings: list[int]
     symbols: list[tuple[int, int]]
     guards: list[int]
-    sizes: SizeTable
+    sizes: SizeProgram
     outputs: list[tuple[str, tuple[int, ...]]]
-    steps: list[NativeStep | HostStep]
-    arena_bytes: int
+    steps: list[NativeStep | HostStep | JumpStep]
     zeroed_bytes: int
-    scratch_bytes: int
+    scratch_start: int
+    scratch_stride: int
+    arena_bytes: int
     constants: list[Any]
     functions: list[Any]
-    # The input and the output of each cache that may grow in place.
+    # The input and the output of each KV cache that may grow in place.
     caches: Sequence[tuple[int, int]] = ()
 
-    def evaluate(self, shapes: Sequence[Sequence[int]]) -> list[int]:
-        """Return the table of sizes for inputs of these shapes, with no spare rows in caches."""
-        given = [*shapes, (0, 0)]
-        return self.sizes.evaluate([given[i][axis] for i, axis in self.symbols])
+    def kernels(self) -> list[str]:
+        """Return the keys of the kernels, in the order of the frame's `CODE`."""
+        return list(dict.fromkeys(s.code for s in self.steps if isinstance(s, NativeStep)))

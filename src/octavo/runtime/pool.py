@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from octavo.dtypes.elements import Array
+from octavo.errors import TooLargeError
 from octavo.jit import cache as code_cache
 from octavo.jit import targets
 from octavo.jit.targets.target import Target
@@ -24,21 +25,21 @@ _pools: dict[int, Pool] = {}
 
 
 class Pool:
-    """`threads - 1` workers, which help whichever run has made the board active.
+    """`threads - 1` workers, which help whichever run has made the queue active.
 
     `resting` has a function for each one that is asleep or not yet started, which rouses it.
     """
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self._board = aligned(8 * (frame.SHARES + threads * frame.LINE)).view(np.int64)
-        self.board = self._board.ctypes.data
+        self._queue = aligned(8 * (frame.SHARES + threads * frame.LINE)).view(np.int64)
+        self.queue = self._queue.ctypes.data
         self.reset()
 
     def reset(self) -> None:
         """Begin with no workers, as a forked process must."""
-        self._board[:] = 0
-        self._board[[frame.THREADS, frame.YIELD]] = self.threads, _yield_function()
+        self._queue[:] = 0
+        self._queue[[frame.THREADS, frame.YIELD]] = self.threads, _yield_function()
         self._workers: list[threading.Thread] = []
         self.resting: list[Callable[[], None]] = [
             partial(self._start, number) for number in range(1, self.threads)
@@ -50,13 +51,13 @@ class Pool:
                 self.resting.pop()()
 
     def close(self) -> None:
-        self._board[frame.CLOSED] = 1
+        self._queue[frame.CLOSED] = 1
         self.wake()
         for worker in filter(threading.Thread.is_alive, self._workers):
             worker.join(timeout=1)
 
     def _start(self, number: int) -> None:
-        if self._board[frame.CLOSED]:
+        if self._queue[frame.CLOSED]:
             return
         worker = threading.Thread(target=self._serve, args=(number,), name="octavo", daemon=True)
         self._workers.append(worker)
@@ -64,13 +65,13 @@ class Pool:
             worker.start()
 
     def _serve(self, number: int) -> None:
-        work, board, alarm = scheduler("work"), self._board, threading.Lock()
+        work, queue, alarm = native("octavo_work"), self._queue, threading.Lock()
         alarm.acquire()
-        while not board[frame.CLOSED]:
-            work(ctypes.c_void_p(self.board), number)
+        while not queue[frame.CLOSED]:
+            work(ctypes.c_void_p(self.queue), number)
             self.resting.append(alarm.release)
             # A run or the closing may have begun as this thread left, and not seen it asleep.
-            if board[frame.ACTIVE] or board[frame.CLOSED]:
+            if queue[frame.ACTIVE] or queue[frame.CLOSED]:
                 self.wake()
             alarm.acquire()
 
@@ -81,27 +82,34 @@ def pool_of(threads: int) -> Pool:
 
 
 @cache
-def scheduler(name: str) -> Callable[..., int]:
-    """Return one of the scheduler's native functions, which take a pointer and then C ints.
+def native(name: str) -> Callable[..., int]:
+    """Return a function of the entry point's module, which takes a pointer and then C ints.
 
     Declaring the arguments' types would double the cost of a call.
     """
-    return ctypes.CFUNCTYPE(ctypes.c_int)(scheduler_code(targets.current())[name])
+    key = load_entry_point(targets.current())
+    return ctypes.CFUNCTYPE(ctypes.c_int)(code_cache.address(key, name))
 
 
-def scheduler_code(target: Target) -> Any:
+def load_entry_point(target: Target) -> str:
+    """Make sure that the entry point's module is compiled, and return its key."""
+
     def generate(function: Any) -> None:
-        from octavo.runtime.scheduler import generate
+        from octavo.runtime.entry_point import generate
 
         generate(function)
 
-    key = code_cache.key_of("scheduler", target)
-    return code_cache.load(key, ["run", "work"], generate, target)
+    key = code_cache.key_of("entry point", target)
+    code_cache.load(key, generate, target)
+    return key
 
 
 def aligned(size: int, allocate: Callable[..., Array] = np.empty) -> Array:
     """Return bytes that start on a cache line."""
-    memory = allocate(size + 128, np.uint8)
+    try:
+        memory = allocate(size + 128, np.uint8)
+    except MemoryError:
+        raise TooLargeError(f"this process cannot get {size:,} bytes of memory") from None
     start = -memory.ctypes.data % 128
     return memory[start : start + size]
 

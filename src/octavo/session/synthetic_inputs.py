@@ -11,6 +11,7 @@ from octavo.dtypes.elements import Array, element, integer_limits, is_integer
 from octavo.dtypes.quantization import checked_integer
 from octavo.errors import InvalidValueError, TooLargeError, UnsupportedError
 from octavo.graph.model import Port
+from octavo.runtime.binding import guard_values
 from octavo.runtime.limits import physical_memory
 from octavo.runtime.plan import Plan
 
@@ -60,8 +61,7 @@ def invent_feeds(ports: Sequence[Port], dims: Dims, plan: Plan | None = None) ->
     if plan and [len(places) for places in plan.inputs] == [len(shape_of(p)) for p in ports]:
 
         def guards() -> list[int]:
-            table = plan.evaluate([*map(shape_of, ports)])
-            return [table[place] for place in plan.guards]
+            return guard_values(plan, [*map(shape_of, ports)])
 
         _satisfy(guards, sizes, [key for key in reversed(sizes) if key not in fixed])
 

@@ -1,25 +1,28 @@
-"""Choose a layout for each value and a kernel for each node."""
+"""Map each node to steps: choose a layout for each value and a kernel for each node."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
-from octavo.compiler.lowering import (
-    attention,
-    indexing,
-    maps,
-    movement,
-    products,
-    recurrence,
-    windows,
-)
+from octavo.compiler.fusion import Chain, Fusion, chains_of
+from octavo.compiler.lowering import attention, convolution, gemm, indexing, maps, movement, rnn
 from octavo.compiler.lowering.schedule import NoKernel, Schedule
-from octavo.compiler.lowering.siblings import join_siblings
 from octavo.graph.nodes import Graph, Node
 from octavo.jit.targets.target import Target
 from octavo.ops.core.interpreter import blaming
-from octavo.ops.core.table import lookup
 
+# The operators that may be the anchors of a `Fusion`. A node by itself is one chain.
+_CHAIN_LOWERINGS: dict[str, Callable[[Schedule, Sequence[Chain]], None]] = {
+    "octavo.Map": maps.lower_map,
+    "MatMul": gemm.matrix_products,
+    "MatMulInteger": gemm.matrix_products,
+    "com.microsoft.MatMulNBits": gemm.matrix_products,
+    "Conv": convolution.convolution,
+    "ConvInteger": convolution.convolution,
+    "MaxPool": convolution.pool,
+    "AveragePool": convolution.pool,
+    "octavo.Attention": attention.attention,
+}
 _LOWERINGS: dict[str, Callable[[Schedule, Node], None]] = {
     "Reshape": movement.reshape,
     "Transpose": movement.transpose,
@@ -31,43 +34,40 @@ _LOWERINGS: dict[str, Callable[[Schedule, Node], None]] = {
     "GatherND": indexing.gather,
     "ScatterElements": indexing.scatter,
     "ScatterND": indexing.scatter,
-    "octavo.Recur": recurrence.recurrence,
-    "CumSum": indexing.running_sum,
+    "octavo.Recur": rnn.recurrence,
+    "CumSum": indexing.cumulative_sum,
     "octavo.LookUp": indexing.look_up,
     "Range": movement.count,
     "octavo.Sizes": movement.sizes,
     "octavo.Append": movement.append,
-    "octavo.Map": maps.lower_map,
-    "octavo.Extent": maps.extent,
-    "MatMul": products.matrix_product,
-    "MatMulInteger": products.matrix_product,
-    "com.microsoft.MatMulNBits": products.nibble_product,
-    "Conv": windows.convolution,
-    "ConvInteger": windows.convolution,
-    "MaxPool": windows.pool,
-    "AveragePool": windows.pool,
-    "octavo.Attention": attention.attention,
+    "octavo.ObserveRange": maps.observe_range,
 }
 
 
 def lower(graph: Graph, target: Target, float_reasons: Mapping[str, str]) -> Schedule:
     schedule = Schedule(graph, target, float_reasons, maps.copy)
     for node in schedule.nodes:
-        schedule.node = node
-        with blaming(node):
-            try:
-                if node.op not in _LOWERINGS:
-                    delegated = lookup(node.op).form == "delegated"
-                    raise NoKernel(
-                        f"{node.op} is delegated to onnx.reference"
-                        if delegated
-                        else f"{node.op} has no kernel"
-                    )
-                _LOWERINGS[node.op](schedule, node)
-            except NoKernel as reason:
-                schedule.run_in_numpy(node, str(reason))
+        _lower_node(schedule, node)
     for value, result in zip(graph.outputs, schedule.outputs, strict=True):
         schedule.copy(schedule.view(value), result)
-    schedule.steps = join_siblings(schedule.steps)
-    products.expect_lone_rows(schedule)
     return schedule
+
+
+def _lower_node(schedule: Schedule, node: Node) -> None:
+    chains = chains_of(node)
+    schedule.node = anchor = chains[0].anchor
+    try:
+        with blaming(anchor):
+            if anchor.op in _CHAIN_LOWERINGS:
+                _CHAIN_LOWERINGS[anchor.op](schedule, chains)
+            elif anchor.op in _LOWERINGS:
+                _LOWERINGS[anchor.op](schedule, node)
+            else:
+                raise NoKernel(f"{node.op} has no kernel")
+    except NoKernel as reason:
+        if isinstance(node, Fusion):
+            for member in node.members:
+                _lower_node(schedule, member)
+        else:
+            with blaming(node):
+                schedule.run_in_numpy(node, str(reason))

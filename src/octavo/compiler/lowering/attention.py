@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from octavo.compiler.fusion import Chain
 from octavo.compiler.lowering.schedule import NoKernel, Schedule
 from octavo.graph.dims import Shape
 from octavo.graph.nodes import Node, Value
+from octavo.jit.indices import planned
 from octavo.jit.values import F32
 from octavo.kernels.access import Access
 from octavo.kernels.attention.decode import DecodeAttention, MergeSplits, partial_size, split_count
@@ -16,24 +20,26 @@ from octavo.runtime.buffers import View
 _HEADS_INNER = (0, 2, 1, 3)
 
 
-def attention(schedule: Schedule, node: Node) -> None:
+def attention(schedule: Schedule, chains: Sequence[Chain]) -> None:
+    (chain,) = chains
+    node, observed = chain.anchor, schedule.observed_range(chain)
     (result,) = node.outputs
     if result.dtype != F32:
         raise NoKernel(f"attention in {result.dtype} has no kernel")
-    output = schedule.room_for(result, _HEADS_INNER)
+    output = schedule.allocate(result, _HEADS_INNER)
     output = output if output.is_unit(3) else View.dense(F32, result.shape, _HEADS_INNER)
     x = _operands(schedule, node, output)
 
     rows = (x.batch, x.heads, (1 - x.is_prefill) * x.queries, split_count(x))
-    partials = Access.of(View.dense(F32, (*rows, partial_size(x.value_depth))))
-    decode, prefill = DecodeAttention(x, partials), PrefillAttention(x)
-    merge = MergeSplits(*rows, x.value_depth, partials, x.output, x.zero_nan_rows)
+    partials = Access.of(View.dense(F32, tuple(map(planned, (*rows, partial_size(x.value_depth))))))
+    decode, prefill = DecodeAttention(x, partials, observed), PrefillAttention(x, observed)
+    merge = MergeSplits(*rows, x.value_depth, partials, x.output, x.zero_nan_rows, observed)
     work = ((decode, decode.multiply_adds()), (merge, 0), (prefill, prefill.multiply_adds()))
     for kernel, multiply_adds in work:
         if kernel.tasks() != 0:
             reason = "the model computes attention in float"
             schedule.add(kernel, "attention", output, multiply_adds=multiply_adds, reason=reason)
-    schedule.place(result, output)
+    schedule.place_results(chain, output, observed)
 
 
 def _operands(schedule: Schedule, node: Node, output: View) -> Operands:

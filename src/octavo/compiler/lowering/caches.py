@@ -1,4 +1,4 @@
-"""Find the outputs that extend an input, and leave room at both ends for `runtime.caches`."""
+"""Find the outputs that extend an input, and leave capacity for `runtime.kv_cache`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ from octavo.compiler.rewriting import made_by
 from octavo.graph.dims import Dim, Size
 from octavo.graph.nodes import Graph, Value
 from octavo.runtime.buffers import Kind, View
-from octavo.runtime.caches import ROWS_AXIS, SPARE_ROWS
+from octavo.runtime.kv_cache import ROWS_AXIS
+from octavo.runtime.plan import SPARE_ROWS
 
 
 def find_caches(graph: Graph) -> list[tuple[int, int]]:
@@ -32,5 +33,5 @@ def end_view(value: Value, kind: Kind, *, is_cache: bool) -> View:
         return View.dense(value.dtype, value.shape, kind=kind)
     shape: list[Size] = list(value.shape)
     shape[ROWS_AXIS] += SPARE_ROWS[kind == "output"]
-    room = View.dense(value.dtype, tuple(shape), kind=kind)
-    return room.window(ROWS_AXIS, 0, value.shape[ROWS_AXIS])
+    storage = View.dense(value.dtype, tuple(shape), kind=kind)
+    return storage.window(ROWS_AXIS, 0, value.shape[ROWS_AXIS])

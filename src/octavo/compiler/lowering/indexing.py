@@ -1,4 +1,4 @@
-"""Lower the gathers, the scatters, table look-ups and running sums."""
+"""Lower the gathers, the scatters, table look-ups and cumulative sums."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from octavo.graph.dims import Shape, product
 from octavo.graph.nodes import Node
 from octavo.jit.values import F32, F64
 from octavo.kernels.access import Access
-from octavo.kernels.indexing import Coordinate, IndexedCopy
-from octavo.kernels.running import RunningSum
-from octavo.kernels.tables import LookUp
+from octavo.kernels.elementwise.tables import LookUp
+from octavo.kernels.indexing.cumulative_sum import CumulativeSum
+from octavo.kernels.indexing.gather_scatter import Coordinate, IndexedCopy
 from octavo.ops.core.axes import normalize_axis
 from octavo.runtime.buffers import View, merge_axes
 
@@ -86,7 +86,7 @@ def gather(schedule: Schedule, node: Node) -> None:
     # Whole rows are copied only if the result's innermost axis is the source's.
     keeps_axes = node.op == "Gather" and indices.ndim == 1 and not data.is_constant
     natural = View.dense(result.dtype, result.shape, source.order() if keeps_axes else None)
-    wanted = schedule.room_for(result, natural.order())
+    wanted = schedule.allocate(result, natural.order())
     inner = [axis for axis in natural.order() if result.shape[axis] != 1][-1:]
     output = wanted if all(map(wanted.is_unit, inner)) else natural
     schedule.add(_indexed_copy(source, at, output, scatters=False), "gather", output)
@@ -98,7 +98,7 @@ def scatter(schedule: Schedule, node: Node) -> None:
     if (reduction := node.attributes["reduction"]) != "none":
         raise NoKernel(f'the kernel has no reduction "{reduction}"')
     at, rows = _addressing(schedule, node, updates.shape), schedule.view(updates)
-    output = schedule.room_for(result)
+    output = schedule.allocate(result)
     schedule.copy(schedule.view(data), output)
     schedule.add(_indexed_copy(output, at, rows, scatters=True), "scatter", output)
     schedule.place(result, output)
@@ -109,26 +109,28 @@ def look_up(schedule: Schedule, node: Node) -> None:
     order = source.order()
     if not source.transpose(order).is_contiguous():
         source = schedule.dense_copy(source, order)
-    output = schedule.room_for(result, order)
+    output = schedule.allocate(result, order)
     if not output.transpose(order).is_contiguous():
         output = View.dense(result.dtype, result.shape, order)
-    addresses = (view.as_bits().address for view in (source, table, output))
-    schedule.add(LookUp(product(result.shape), *addresses), "table", output)
+    operands = (Access(view.as_bits().address, (1,)) for view in (source, table, output))
+    schedule.add(LookUp(product(result.shape), *operands), "table", output)
     schedule.place(result, output)
 
 
-def running_sum(schedule: Schedule, node: Node) -> None:
+def cumulative_sum(schedule: Schedule, node: Node) -> None:
     (x, given), (result,) = node.operands, node.outputs
     if not given.is_constant or product(given.shape) != 1:
         raise NoKernel("its axis is not one constant")
     if x.dtype.kind not in "iu" and x.dtype not in (F32, F64):
         raise NoKernel(f"kernels do not add {x.dtype}")
-    axis, output = normalize_axis(given.integers()[0], x.ndim), schedule.room_for(result)
+    axis, output = normalize_axis(given.integers()[0], x.ndim), schedule.allocate(result)
     order, length = [*(a for a in output.order() if a != axis), axis], x.shape[axis]
     views = [view.transpose(order) for view in (schedule.view(x), output)]
     if node.attributes["reverse"]:
         views = [view.window(x.ndim - 1, length - 1, length, -1) for view in views]
     source, stored = map(Access.of, views)
     exclusive = bool(node.attributes["exclusive"])
-    schedule.add(RunningSum(views[0].shape[:-1], length, source, stored, exclusive), "sum", output)
+    schedule.add(
+        CumulativeSum(views[0].shape[:-1], length, source, stored, exclusive), "sum", output
+    )
     schedule.place(result, output)

@@ -1,21 +1,20 @@
-"""Where each value's readers would like it, so that its producer can write it there.
+"""The layout that each value's consumers prefer, so that its producer can write it that way.
 
-Movement costs nothing when it is only a change of strides. So a wish travels backward through it:
-from a convolution, which wants channels last, from a matrix product, from a concatenation, which
-wants its parts side by side, and from the graph's outputs.
+Reshapes and transposes cost nothing when they only change strides, so a preference propagates back
+through them: from a convolution, which prefers channels last, from a matrix product, from a
+concatenation, which prefers its parts side by side, and from the graph's outputs.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from octavo.compiler.fusion import has_trait
 from octavo.compiler.rewriting import Uses
 from octavo.graph.dims import Size
 from octavo.graph.nodes import Node, Value
+from octavo.ops.core.table import Trait
 from octavo.runtime.buffers import View
-
-_CHANNELS_LAST = {"Conv", "ConvInteger", "MaxPool", "AveragePool"}
-_ROWS = {"MatMul", "MatMulInteger", "com.microsoft.MatMulNBits"}
 
 
 def channels_last(rank: int) -> tuple[int, ...]:
@@ -36,21 +35,21 @@ def parts_of(concat: Node, whole: View) -> list[View]:
     return parts
 
 
-class Preferences(dict[Value, View]):
+class LayoutPreferences(dict[Value, View]):
     def __init__(self, nodes: Sequence[Node], uses: Uses, outputs: Mapping[Value, View]) -> None:
         super().__init__(outputs)
         for node in reversed(nodes):
-            for value, view in self._wishes(node):
-                # Other readers of a shared value would not thank it for being scattered.
-                if view and (uses.is_private(value) or node.op not in ("Transpose", "Reshape")):
+            for value, view in self._preferences_of(node):
+                # A value with other consumers stays dense, since scattering it would slow them.
+                if view and (uses.is_private(value) or not has_trait(node, Trait.PERMUTATION)):
                     self.setdefault(value, view)
 
-    def _wishes(self, node: Node) -> list[tuple[Value, View | None]]:
+    def _preferences_of(self, node: Node) -> list[tuple[Value, View | None]]:
         x, wanted = node.input(0), self.get(node.outputs[0])
         if x is None:
             return []
-        if node.op in _CHANNELS_LAST or node.op in _ROWS:
-            order = None if node.op in _ROWS else channels_last(x.ndim)
+        if has_trait(node, Trait.MATRIX_PRODUCT | Trait.CONVOLUTION | Trait.POOL):
+            order = None if has_trait(node, Trait.MATRIX_PRODUCT) else channels_last(x.ndim)
             return [(x, View.dense(x.dtype, x.shape, order))]
         if wanted and node.op == "octavo.LookUp":
             return [(x, View.dense(x.dtype, x.shape, wanted.order()))]

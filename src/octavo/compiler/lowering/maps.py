@@ -7,46 +7,45 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from octavo.compiler.fusion import Chain
 from octavo.compiler.lowering.schedule import NoKernel, Schedule
 from octavo.compiler.passes.merging import domain_of, expression_of, reduces
 from octavo.graph.dims import Dim, Shape, product, typical
-from octavo.graph.expression import Expr, operand, walk, with_operands
+from octavo.graph.expression import Expr, operand, walk
 from octavo.graph.nodes import Node, Value
 from octavo.graph.primitives import ROW_REDUCTIONS
-from octavo.jit.values import LANES
+from octavo.jit.values import F32, LANES
 from octavo.kernels.access import Access
-from octavo.kernels.elementwise import Elementwise
-from octavo.kernels.expressions import obstacle
-from octavo.kernels.rows import Result, Rows
-from octavo.kernels.transposing import Transposing
+from octavo.kernels.elementwise.expressions import obstacle
+from octavo.kernels.elementwise.pointwise import Elementwise
+from octavo.kernels.elementwise.rows import Result, Rows
+from octavo.kernels.elementwise.transposing import Transposing
 from octavo.ops.core.build import expression_shapes
 from octavo.runtime.buffers import Address, View, dense_strides, merge_axes
-from octavo.runtime.kernel import Kernel
 
 # Trailing axes with up to this many elements are too short to fill vectors by themselves.
 _BLOCK_ELEMENTS = 12
 
 
-def lower_map(schedule: Schedule, node: Node) -> None:
+def lower_map(schedule: Schedule, chains: Sequence[Chain]) -> None:
+    (chain,) = chains
+    node, observed = chain.anchor, schedule.observed_range(chain)
     expr, expressions, domain = expression_of(node), node.attributes["expressions"], domain_of(node)
     if reason := obstacle(expr, schedule.target):
         raise NoKernel(reason)
-    by_rows = any(map(reduces, expressions))
-    if not by_rows and _joins_product(schedule, node):
-        return
     used = {part.payload for part in walk(expressions) if part.op == "operand"}
     unused = View.dense(expr.dtype, ())
     views = [schedule.view(value) if i in used else unused for i, value in enumerate(node.operands)]
     views = [view.broadcast_to(domain) for view in views]
     largest = max(views, key=_bytes_read, default=unused)
-    outputs = [schedule.room_for(v, largest.order() if views else None) for v in node.outputs]
-    if by_rows:
-        schedule.add(_rows(node, views, outputs), "rows", outputs[0])
+    outputs = [schedule.allocate(v, largest.order() if views else None) for v in node.outputs]
+    if any(map(reduces, expressions)):
+        schedule.add(_rows(node, views, outputs, observed), "rows", *outputs, name=node.name)
     else:
-        schedule.add(elementwise(expr, views, outputs[0]), "elementwise", outputs[0])
-    for output in outputs[1:]:
-        schedule.writers[output.buffer].append(schedule.steps[-1])
-    for result, output in zip(node.outputs, outputs, strict=True):
+        kernel = elementwise(expr, views, outputs[0], observed)
+        schedule.add(kernel, "elementwise", *outputs, name=node.name)
+    schedule.place_results(chain, outputs[0], observed)
+    for result, output in zip(node.outputs[1:], outputs[1:], strict=True):
         schedule.place(result, output)
 
 
@@ -54,27 +53,6 @@ def _bytes_read(view: View) -> int:
     return typical(
         product(n for n, stride in zip(view.shape, view.strides, strict=True) if stride != 0)
     )
-
-
-def _joins_product(schedule: Schedule, node: Node) -> bool:
-    """Try to make a Map the epilogue of a product that only it reads."""
-    (result,) = node.outputs
-    waiting = [
-        v
-        for v in node.operands
-        if v in schedule.deferred and v.symbolic is None and v.shape == result.shape
-    ]
-    if not (sums := next((v for v in reversed(waiting) if schedule.uses.is_private(v)), None)):
-        return False
-    order = [sums, *(value for value in node.operands if value is not sums)]
-    renumbered = [operand(order.index(value), value.dtype) for value in node.operands]
-    inputs = [schedule.view(value).broadcast_to(result.shape) for value in order[1:]]
-    if not schedule.deferred[sums](
-        with_operands([expression_of(node)], renumbered)[0], inputs, result
-    ):
-        return False
-    del schedule.deferred[sums]
-    return True
 
 
 def copy(schedule: Schedule, source: View, destination: View) -> None:
@@ -88,7 +66,9 @@ def copy(schedule: Schedule, source: View, destination: View) -> None:
     )
 
 
-def elementwise(expr: Expr, inputs: Sequence[View], output: View) -> Elementwise:
+def elementwise(
+    expr: Expr, inputs: Sequence[View], output: View, observed_range: Address | None = None
+) -> Elementwise:
     """Walk in the output's order, along axes that are as long as the operands' strides allow.
 
     If that would read an input one element at a time, reorder it in registers instead: by walking
@@ -112,7 +92,11 @@ def elementwise(expr: Expr, inputs: Sequence[View], output: View) -> Elementwise
     *accesses, stored = _accesses(views, axes)
     along = len(axes) - block - 1
     fields = (shape[:along], shape[along], shape[along + 1 :], expr, tuple(accesses), stored)
-    return Transposing(*fields, turned=turned) if turned else Elementwise(*fields)
+    return (
+        Transposing(*fields, observed_range, turned)
+        if turned
+        else Elementwise(*fields, observed_range)
+    )
 
 
 def _walk(views: Sequence[View], leader: int) -> tuple[list[tuple[Any, Shape]], int]:
@@ -140,7 +124,9 @@ def _accesses(views: Sequence[View], axes: Sequence[tuple[Any, Shape]]) -> list[
     ]
 
 
-def _rows(node: Node, inputs: Sequence[View], outputs: Sequence[View]) -> Rows:
+def _rows(
+    node: Node, inputs: Sequence[View], outputs: Sequence[View], observed_range: Address | None
+) -> Rows:
     (expr, *others), domain = node.attributes["expressions"], domain_of(node)
     shapes = expression_shapes([expr, *others], [value.shape for value in node.operands])
     if any(e.op in ROW_REDUCTIONS and shapes[e.arguments[0]][-1] != domain[-1] for e in shapes):
@@ -160,33 +146,12 @@ def _rows(node: Node, inputs: Sequence[View], outputs: Sequence[View]) -> Rows:
     loaded, (stored, *further) = tuple(accesses[: len(inputs)]), accesses[len(inputs) :]
     varying = tuple(i for i, value in enumerate(node.operands) if value.shape[-1:] == domain[-1:])
     shape, results = tuple(n for n, _ in outer), tuple(map(Result, others, further))
-    return Rows(shape, domain[-1], across, expr, loaded, varying, stored, others=results)
+    return Rows(shape, domain[-1], across, expr, loaded, varying, stored, observed_range, results)
 
 
-def extent(schedule: Schedule, node: Node) -> None:
-    """Have the steps that write a value gather its range. Failing that, read it once more."""
-    x, result = (
-        schedule.view(node.operands[0]),
-        View.dense(node.outputs[0].dtype, (2,), kind="zeroed"),
-    )
-    writers = schedule.writers.get(x.buffer, [])
-    whole = x.transpose(x.order()).is_contiguous() and product(x.shape) * 4 == x.buffer.size
-    watching = [_watching(step.action, result.address) for step in writers]
-    if whole and writers and all(watching):
-        for step, kernel in zip(writers, watching, strict=True):
-            step.action = kernel or step.action
-    else:
-        reading = elementwise(operand(0, x.dtype), [x], x)
-        schedule.add(
-            dataclasses.replace(reading, output=None, extent=result.address), "range", result
-        )
+def observe_range(schedule: Schedule, node: Node) -> None:
+    """Read a value once more for its range, since the step that wrote it could not find that."""
+    x, result = schedule.view(node.operands[0]), View.dense(F32, (2,), kind="zeroed")
+    reading = elementwise(operand(0, x.dtype), [x], x, result.address)
+    schedule.add(dataclasses.replace(reading, output=None), "range", result)
     schedule.place(node.outputs[0], result)
-
-
-def _watching(kernel: Any, result: Address) -> Kernel | None:
-    if hasattr(kernel, "epilogue"):
-        epilogue = _watching(kernel.epilogue, result)
-        return epilogue and dataclasses.replace(kernel, epilogue=epilogue)
-    # Only a kernel's first result is watched, and the value in question may be another.
-    free = hasattr(kernel, "extent") and kernel.extent is None and not getattr(kernel, "others", ())
-    return dataclasses.replace(kernel, extent=result) if free else None

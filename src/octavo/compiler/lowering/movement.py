@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from octavo.compiler.lowering.layout import parts_of, permutation_of
 from octavo.compiler.lowering.schedule import NoKernel, Schedule
 from octavo.graph.dims import minimum, product, typical
-from octavo.graph.expression import Expr
-from octavo.graph.nodes import Node, Value
+from octavo.graph.nodes import Node
 from octavo.jit.values import F32, F64
 from octavo.kernels.access import Access
-from octavo.kernels.copies import AppendRows
-from octavo.kernels.sizes import Count, WriteSizes
+from octavo.kernels.attention.cache_append import AppendRows
+from octavo.kernels.indexing.sizes import Count, WriteSizes
 from octavo.ops.core.build import check_fits
 from octavo.ops.onnx.tensor.movement import slice_windows
 from octavo.runtime.buffers import View
-from octavo.runtime.caches import SPARE_ROWS
+from octavo.runtime.plan import SPARE_ROWS
 
 
 def reshape(schedule: Schedule, node: Node) -> None:
     source, (result,) = schedule.view(node.operands[0]), node.outputs
     if (view := source.reshape(result.shape)) is None:
-        view = schedule.room_for(result)
+        view = schedule.allocate(result)
         if not view.reshape(source.shape):
             view = View.dense(result.dtype, result.shape)
         schedule.copy(source, view.reshape(source.shape) or view)
@@ -49,7 +46,7 @@ def expand(schedule: Schedule, node: Node) -> None:
 def concat(schedule: Schedule, node: Node) -> None:
     sources = list(map(schedule.view, node.operands))
     largest = max(sources, key=lambda view: typical(product(view.shape)))
-    whole = schedule.room_for(node.outputs[0], largest.order())
+    whole = schedule.allocate(node.outputs[0], largest.order())
     for source, part in zip(sources, parts_of(node, whole), strict=True):
         if part.address == whole.address and any(
             (source, whole) == (schedule.inputs[i], schedule.outputs[j]) for i, j in schedule.caches
@@ -63,7 +60,7 @@ def concat(schedule: Schedule, node: Node) -> None:
 def append(schedule: Schedule, node: Node) -> None:
     (result,) = node.outputs
     past, new = (schedule.with_unit_stride(schedule.view(value)) for value in node.operands[:2])
-    start, output = schedule.view(node.operands[2]), schedule.room_for(result)
+    start, output = schedule.view(node.operands[2]), schedule.allocate(result)
     output = output if output.is_unit(3) else View.dense(result.dtype, result.shape)
     _append(schedule, past, new, Access.of(start), output)
     schedule.place(result, output)
@@ -78,15 +75,10 @@ def _append(schedule: Schedule, past: View, new: View, start: Access | None, out
 
 
 def sizes(schedule: Schedule, node: Node) -> None:
-    """Most sizes only shape other nodes, so they are written only if a step reads them."""
-
-    def write(_: Expr, __: Sequence[View], result: Value) -> bool:
-        output = View.dense(result.dtype, result.shape)
-        schedule.add(WriteSizes(tuple(node.attributes["sizes"]), output.address), "sizes", output)
-        schedule.place(result, output)
-        return True
-
-    schedule.deferred[node.outputs[0]] = write
+    (result,) = node.outputs
+    output = View.dense(result.dtype, result.shape)
+    schedule.add(WriteSizes(tuple(node.attributes["sizes"]), output.address), "sizes", output)
+    schedule.place(result, output)
 
 
 def count(schedule: Schedule, node: Node) -> None:

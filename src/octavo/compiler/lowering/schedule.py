@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
+from octavo.compiler.fusion import Chain, without_fusions
 from octavo.compiler.lowering.caches import end_view, find_caches
-from octavo.compiler.lowering.layout import Preferences
+from octavo.compiler.lowering.layout import LayoutPreferences
 from octavo.compiler.rewriting import Uses
 from octavo.dtypes.elements import name_of
-from octavo.graph.expression import Expr, operand
 from octavo.graph.nodes import Graph, Node, Value
 from octavo.jit.targets.target import Target
+from octavo.jit.values import F32
 from octavo.runtime.assembly import HostCall, Step
-from octavo.runtime.buffers import Buffer, View
+from octavo.runtime.buffers import Address, Buffer, View
 from octavo.runtime.kernel import Kernel
 
 
@@ -22,14 +23,9 @@ class NoKernel(Exception):
     """Says why a node has to run on its NumPy definition."""
 
 
-class Deferred(Protocol):
-    """A product that waits to see whether its reader can be its epilogue."""
-
-    def __call__(self, expression: Expr, inputs: Sequence[View], result: Value, /) -> bool:
-        """Add the step that gives `result`, unless these operands' layouts do not allow it."""
-
-
 class Schedule:
+    """Lowering only ever adds steps. `results` has the model's named values that each completes."""
+
     def __init__(
         self,
         graph: Graph,
@@ -40,10 +36,9 @@ class Schedule:
         self.target, self.float_reasons, self._copy = target, float_reasons, copy
         self.nodes = graph.nodes()
         self.node: Node | None = None
-        self.uses = Uses(graph, self.nodes)
         self.steps: list[Step] = []
-        self.writers: dict[Buffer, list[Step]] = defaultdict(list)
-        self.deferred: dict[Value, Deferred] = {}
+        self.results: dict[Step, dict[str, View]] = defaultdict(dict)
+        self._last_writers: dict[Buffer, Step] = {}
         self.caches = find_caches(graph)
         pasts, presents = ({pair[end] for pair in self.caches} for end in range(2))
         self.inputs = [
@@ -52,16 +47,15 @@ class Schedule:
         self.outputs = [
             end_view(v, "output", is_cache=i in presents) for i, v in enumerate(graph.outputs)
         ]
-        self.preferences = Preferences(
-            self.nodes, self.uses, dict(zip(graph.outputs, self.outputs, strict=True))
+        members = without_fusions(self.nodes)
+        self._preferences = LayoutPreferences(
+            members, Uses(graph, members), dict(zip(graph.outputs, self.outputs, strict=True))
         )
         self._views = dict(zip(graph.inputs, self.inputs, strict=True))
         self._copies: dict[tuple[View, tuple[int, ...]], View] = {}
 
     def view(self, value: Value) -> View:
-        if value in self.deferred:
-            self.deferred.pop(value)(operand(0, value.dtype), [], value)
-        elif value not in self._views:
+        if value not in self._views:
             assert value.is_constant, value
             self._views[value] = View.dense(value.dtype, value.shape, kind="constant")
             self._views[value].buffer.source = value
@@ -74,24 +68,37 @@ class Schedule:
         """Record where a value lies. If the model names it, it is a result of the step that wrote
         it."""
         self._views[value] = view
-        if value.name and (writers := self.writers.get(view.buffer)):
-            writers[-1].results[value.name] = view
+        if value.name and (writer := self._last_writers.get(view.buffer)):
+            self.results[writer][value.name] = view
 
-    def room_for(self, value: Value, order: Sequence[int] | None = None) -> View:
+    def observed_range(self, chain: Chain) -> Address | None:
+        """Return where a chain's kernel is to merge its result's range, if it has an observer."""
+        return View.dense(F32, (2,), kind="zeroed").address if chain.observer else None
+
+    def place_results(self, chain: Chain, output: View, observed_range: Address | None) -> None:
+        self.place(chain.result, output)
+        if chain.observer and observed_range:
+            self.place(chain.observer.outputs[0], View(observed_range, (2,), (1,)))
+
+    def allocate(self, value: Value, order: Sequence[int] | None = None) -> View:
         """Return where a value's readers want it, or else a new buffer in this order."""
-        return self.preferences.get(value) or View.dense(value.dtype, value.shape, order)
+        return self._preferences.get(value) or View.dense(value.dtype, value.shape, order)
 
-    def add(
-        self, kernel: Kernel, kind: str, written: View, node: Node | None = None, **summary: Any
-    ) -> None:
-        node = node or self.node
-        summary = {
-            "arithmetic": name_of(written.dtype),
-            "name": node.name if node else "",
-            **summary,
-        }
-        self.steps.append(Step(kernel, kind, shape=written.shape, **summary))
-        self.writers[written.buffer].append(self.steps[-1])
+    def add(self, kernel: Kernel, kind: str, *written: View, **summary: Any) -> None:
+        """Add a step. The first view that it writes gives it its shape in reports."""
+        name = self.node.name if self.node else ""
+        summary = {"arithmetic": name_of(written[0].dtype), "name": name, **summary}
+        self._append(Step(kernel, kind, shape=written[0].shape, **summary), written)
+
+    def live_steps(self) -> list[Step]:
+        """Return the steps without those that write sizes which only shaped other nodes."""
+        read = {b for step in self.steps if step.kind != "sizes" for b in step.buffers}
+        read.update(b for step in self.steps if step.kind == "sizes" for b in step.buffers[:-1])
+        return [step for step in self.steps if step.kind != "sizes" or step.buffers[-1] in read]
+
+    def _append(self, step: Step, written: Sequence[View]) -> None:
+        self.steps.append(step)
+        self._last_writers |= {view.buffer: step for view in written}
 
     def copy(self, source: View, destination: View) -> None:
         if source.broadcast_to(source.shape) != destination.broadcast_to(destination.shape):
@@ -116,23 +123,13 @@ class Schedule:
         self, node: Node, inputs: Sequence[View], outputs: Sequence[View], reason: str
     ) -> None:
         arithmetic = name_of((inputs or outputs)[0].dtype)
-        self.steps.append(
-            Step(
-                HostCall(node, inputs, outputs),
-                "numpy",
-                arithmetic,
-                node.name,
-                reason,
-                outputs[0].shape,
-            )
-        )
-        for view in outputs:
-            self.writers[view.buffer].append(self.steps[-1])
+        call = HostCall(node, inputs, outputs)
+        self._append(Step(call, "numpy", arithmetic, node.name, reason, outputs[0].shape), outputs)
 
     def run_in_numpy(self, node: Node, reason: str) -> None:
         inputs, outputs = (
             list(map(self.view, node.operands)),
-            list(map(self.room_for, node.outputs)),
+            list(map(self.allocate, node.outputs)),
         )
         self.call(node, inputs, outputs, reason)
         for value, view in zip(node.outputs, outputs, strict=True):

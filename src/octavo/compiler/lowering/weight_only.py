@@ -13,7 +13,7 @@ from octavo.compiler.weights import nibble_layout
 from octavo.dtypes.elements import integer_limits, name_of
 from octavo.graph.nodes import Node, Value
 from octavo.jit.values import F32
-from octavo.kernels.contraction.layouts import NibblePanels
+from octavo.kernels.gemm.layouts.nibble_panels import NibblePanels
 from octavo.ops.core.build import call
 from octavo.ops.core.shorthand import expand, transpose
 from octavo.ops.onnx.quantization.linear import is_per_tensor

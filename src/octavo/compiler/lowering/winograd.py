@@ -8,15 +8,14 @@ from typing import Any
 import numpy as np
 
 from octavo.compiler.filters import centred
-from octavo.compiler.lowering.products import whole_vectors
+from octavo.compiler.lowering.gemm import Draft
 from octavo.compiler.lowering.schedule import Schedule
 from octavo.graph.dims import product, typical
-from octavo.graph.nodes import Node
+from octavo.jit.values import LANES
 from octavo.kernels.access import Access
-from octavo.kernels.contraction.kernel import Contraction
-from octavo.kernels.contraction.winograd import FILTER_TRANSFORM, LIMIT, Winograd
+from octavo.kernels.conv.winograd import FILTER_TRANSFORM, LIMIT, Winograd
 from octavo.ops.core.build import as_value, call
-from octavo.runtime.kernel import late
+from octavo.runtime.staging import at_run_time, multiple_at_run_time
 
 # Transformed filters are eight times as large. Past this many, they save little time for the
 # memory and the start-up that they take.
@@ -25,16 +24,11 @@ _FEWEST_CHANNELS, _FEWEST_PIXELS = 8, 100
 _BOTH_WAYS = np.kron(FILTER_TRANSFORM, FILTER_TRANSFORM).astype(np.float32)
 
 
-def as_winograd(schedule: Schedule, node: Node, direct: Contraction) -> Winograd | None:
-    """Return a kernel that gives the same results as a direct one, if there is a quicker one."""
-    patches = direct.patches
-    geometry = [(slide.kernel, slide.stride, slide.dilation) for slide in patches.slides]
-    if (
-        schedule.target.has_dot
-        or node.op != "ConvInteger"
-        or geometry != [(3, 1, 1)] * 2
-        or direct.batch != (1,)
-    ):
+def as_winograd(schedule: Schedule, direct: Draft) -> Winograd | None:
+    """Return a kernel that gives the same results as a GEMM, if there is a quicker one."""
+    node, patches = direct.chain.anchor, direct.source
+    suits = node.op == "ConvInteger" and direct.batch == (1,)
+    if not suits or not Winograd.supports(schedule.target, patches.axes):
         return None
     (x, w), zero_points = node.operands[:2], node.input(3)
     if not w.is_constant or (zero_points and not zero_points.is_constant):
@@ -51,12 +45,18 @@ def as_winograd(schedule: Schedule, node: Node, direct: Contraction) -> Winograd
         return None
     shape: Any = (1, *patches.shape)[-3:]
     source = Access(patches.source.pointer, (0, *patches.source.strides[1:])[-3:])
-    slides: Any = tuple(replace(slide, size=late(slide.size)) for slide in patches.slides)
+    axes: Any = tuple(replace(axis, size=at_run_time(axis.size)) for axis in patches.axes)
     zero_point = schedule.view(node.input(2) or as_value(0, x.dtype)).address
     weights = schedule.view(
         call("octavo.PackWinograd", w, zero_points, transform=FILTER_TRANSFORM)
     ).address
-    widths = whole_vectors(channels), whole_vectors(columns)
+    widths = multiple_at_run_time(channels, LANES), multiple_at_run_time(columns, LANES)
     return Winograd(
-        late(shape), *widths, late(source), slides, zero_point, weights, late(direct.epilogue)
+        at_run_time(shape),
+        *widths,
+        at_run_time(source),
+        axes,
+        zero_point,
+        weights,
+        at_run_time(direct.section.epilogue),
     )

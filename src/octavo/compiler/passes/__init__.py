@@ -1,17 +1,21 @@
-"""The rewrites, in order. Afterwards a graph holds Maps, products, windows, attention and
-movement."""
+"""The rewrites, in order. Afterwards each node is one step, or only a view of another's result."""
 
 from octavo.compiler.passes.attention import fuse_attention
 from octavo.compiler.passes.block_products import multiply_blocks
 from octavo.compiler.passes.canonical import canonicalize
 from octavo.compiler.passes.integer_products import IntegerProducts
+from octavo.compiler.passes.kernel_fusion import (
+    fuse_epilogues,
+    fuse_horizontally,
+    fuse_range_observers,
+)
 from octavo.compiler.passes.late_reshapes import LateReshapes
 from octavo.compiler.passes.merging import merge_maps
 from octavo.compiler.passes.quantized_movement import move_in_integers
 from octavo.compiler.passes.row_results import join_row_maps
 from octavo.compiler.passes.row_zero_points import absorb_row_zero_points
 from octavo.compiler.passes.tables import Tables
-from octavo.compiler.rewriting import rewrite, share_equal_nodes
+from octavo.compiler.rewriting import eliminate_common_subexpressions, rewrite
 from octavo.graph.nodes import Graph
 from octavo.jit.targets.target import Target
 
@@ -19,7 +23,7 @@ from octavo.jit.targets.target import Target
 def optimize(graph: Graph, target: Target) -> dict[str, str]:
     """Rewrite a typed graph in place. Return, by node name, why a product stays in float."""
     products = IntegerProducts()
-    share_equal_nodes(graph)
+    eliminate_common_subexpressions(graph)
     for rule in (
         move_in_integers,
         absorb_row_zero_points,
@@ -30,9 +34,12 @@ def optimize(graph: Graph, target: Target) -> dict[str, str]:
         rewrite(graph, rule)
     while rewrite(graph, canonicalize):
         pass
-    share_equal_nodes(graph)
+    eliminate_common_subexpressions(graph)
     rewrite(graph, Tables().rule)
     rewrite(graph, LateReshapes().rule)
     merge_maps(graph, target)
     join_row_maps(graph, target)
+    fuse_epilogues(graph, target)
+    fuse_range_observers(graph)
+    fuse_horizontally(graph)
     return products.reasons

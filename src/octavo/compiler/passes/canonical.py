@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from octavo.compiler.fusion import has_trait
 from octavo.compiler.passes.merging import expression_of, reduces, widens
 from octavo.compiler.rewriting import Uses, made_by
 from octavo.dtypes.elements import is_float, name_of
@@ -15,7 +16,7 @@ from octavo.graph.expression import Expr, apply, literal
 from octavo.graph.nodes import Node, Value
 from octavo.ops.core.build import as_value, call, compute, expand, op
 from octavo.ops.core.shorthand import along, transpose, widen, widen_value
-from octavo.ops.core.table import lookup
+from octavo.ops.core.table import Trait, lookup
 from octavo.ops.onnx.math.casting import cast_to
 from octavo.ops.onnx.math.reductions import reduced_axes
 from octavo.ops.onnx.tensor.movement import reshaped
@@ -27,7 +28,8 @@ _ROW_REDUCTIONS = {
     "ReduceMin": "row_min",
 }
 _BIAS_POSITIONS = {"Conv": 2, "com.microsoft.MatMulNBits": 5}
-_FLOAT32_KERNELS = {"MatMul", "AveragePool", "MaxPool", "octavo.Attention", *_BIAS_POSITIONS}
+# Their kernels compute in float32, so narrower floats are widened around them.
+_WIDENED = Trait.MATRIX_PRODUCT | Trait.CONVOLUTION | Trait.POOL | Trait.ATTENTION
 
 
 def canonicalize(node: Node, _: Uses) -> Sequence[Value] | Value | None:
@@ -35,27 +37,31 @@ def canonicalize(node: Node, _: Uses) -> Sequence[Value] | Value | None:
         return expand(node)
     if node.op == "octavo.Map":
         return _simplified(node)
-    if node.op in ("Reshape", "Transpose"):
+    if has_trait(node, Trait.PERMUTATION):
         return _moved_while_narrow(node)
     if node.op in _ROW_REDUCTIONS:
         return _as_rows(node)
-    if node.op in _FLOAT32_KERNELS and len(node.outputs) == 1 and _is_narrow(node.operands[0]):
+    if has_trait(node, _WIDENED) and len(node.outputs) == 1 and _is_narrow(node.operands[0]):
         inputs = (widen_value(x) if x and _is_narrow(x) else x for x in node.inputs)
         return cast_to(call(node.op, *inputs, **node.attributes), node.outputs[0].dtype)
     if node.op in _BIAS_POSITIONS and (bias := node.input(_BIAS_POSITIONS[node.op])):
         y = call(node.op, *node.inputs[: _BIAS_POSITIONS[node.op]], **node.attributes)
         return op.Add(y, along(bias, 1 if node.op == "Conv" else -1, y.ndim))
-    if node.op in ("MatMul", "MatMulInteger") and 1 in (
-        node.operands[0].ndim,
-        node.operands[1].ndim,
-    ):
-        a, b = node.operands[:2]
-        a, b = (
-            (a if a.ndim > 1 else reshaped(a, (1, *a.shape))),
-            (b if b.ndim > 1 else reshaped(b, (*b.shape, 1))),
-        )
-        return reshaped(call(node.op, a, b, *node.inputs[2:]), node.outputs[0].shape)
+    if has_trait(node, Trait.MATRIX_PRODUCT):
+        return _without_vectors(node)
     return None
+
+
+def _without_vectors(node: Node) -> Value | None:
+    """Make a matrix of an operand that is a vector. Weights that attributes shape are none."""
+    a, b = node.operands[:2]
+    is_vector = b.ndim == 1 and not node.attributes
+    if a.ndim > 1 and not is_vector:
+        return None
+    a = a if a.ndim > 1 else reshaped(a, (1, *a.shape))
+    b = reshaped(b, (*b.shape, 1)) if is_vector else b
+    result = call(node.op, a, b, *node.inputs[2:], **node.attributes)
+    return reshaped(result, node.outputs[0].shape)
 
 
 def _moved_while_narrow(move: Node) -> Value | None:

@@ -5,14 +5,14 @@ Exporters flatten the input of a Gemm and restore the axes at once, ahead of the
 
 from __future__ import annotations
 
+from octavo.compiler.fusion import has_trait
 from octavo.compiler.passes.merging import expression_of, reduces, widens
 from octavo.compiler.rewriting import Uses, made_by
 from octavo.graph.dims import product
 from octavo.graph.nodes import Node, Value
 from octavo.ops.core.build import call
+from octavo.ops.core.table import Trait
 from octavo.ops.onnx.tensor.movement import reshaped
-
-_PRODUCTS = ("MatMul", "MatMulInteger", "com.microsoft.MatMulNBits")
 
 
 class LateReshapes:
@@ -23,7 +23,7 @@ class LateReshapes:
 
     def rule(self, node: Node, _: Uses) -> Value | None:
         result = node.outputs[0]
-        if node.op in _PRODUCTS:
+        if has_trait(node, Trait.MATRIX_PRODUCT):
             self._results.add(result)
         if node.op != "octavo.Map" or reduces(expression_of(node)) or widens(node):
             return None

@@ -7,15 +7,18 @@ from __future__ import annotations
 
 import heapq
 
+from octavo.compiler.fusion import has_trait
 from octavo.compiler.rewriting import Uses, made_by
 from octavo.graph import expression
 from octavo.graph.assumptions import broadcast
 from octavo.graph.dims import Shape, product
 from octavo.graph.expression import Expr
+from octavo.graph.memoizing import memoized
 from octavo.graph.nodes import Graph, Node, Value
 from octavo.graph.primitives import ROW_REDUCTIONS
 from octavo.jit.targets.target import Target
-from octavo.kernels.expressions import cost, obstacle
+from octavo.kernels.elementwise.expressions import cost, obstacle
+from octavo.ops.core.table import Trait
 
 # Past these, a kernel would spend its time moving values in and out of registers.
 _MOST_COST, _MOST_OPERANDS = 160, 32
@@ -25,6 +28,7 @@ def expression_of(node: Node) -> Expr:
     return node.attributes["expressions"][0]
 
 
+@memoized
 def reduces(expr: Expr) -> bool:
     return any(part.op in ROW_REDUCTIONS for part in expression.walk([expr]))
 
@@ -91,7 +95,8 @@ def _group(root: Node, maps: dict[Node, int], uses: Uses) -> list[Node]:
                 continue
             follows_product = True
         group.append(node)
-        owned.update([node] * private)
+        if private:
+            owned.add(node)
         total += cost(expr)
         operands = operands.union(node.operands) - {value}
         offer(node)
@@ -117,11 +122,18 @@ def _is_cheap_to_repeat(node: Node) -> bool:
     return widens(node) or (product(node.outputs[0].shape) == 1 and cost(expression_of(node)) <= 12)
 
 
+def is_product(value: Value) -> bool:
+    """Whether a matrix product or a convolution computes a value on each run."""
+    return not value.is_constant and has_trait(
+        value.producer, Trait.MATRIX_PRODUCT | Trait.CONVOLUTION
+    )
+
+
 def _follows_product(value: Value, uses: Uses) -> bool:
     waiting = [value]
     while waiting:
         value = waiting.pop()
-        if made_by(value, "ConvInteger", "MatMulInteger", "Conv", "MatMul"):
+        if is_product(value):
             return True
         if node := made_by(value, "octavo.Map"):
             waiting += [x for x in node.operands if x.shape == value.shape and uses.is_private(x)]

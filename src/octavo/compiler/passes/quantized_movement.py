@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import numpy as np
 
+from octavo.compiler.fusion import has_trait
 from octavo.compiler.rewriting import Uses, made_by
 from octavo.dtypes.elements import name_of
 from octavo.graph.assumptions import require_at_most
 from octavo.graph.nodes import Node, Value
 from octavo.ops.core.build import call, evaluate, op
 from octavo.ops.core.shorthand import BYTES
+from octavo.ops.core.table import Trait
 from octavo.ops.core.windows import window_of
 from octavo.ops.onnx.quantization.linear import is_per_tensor
 from octavo.ops.onnx.tensor.movement import reshaped
-
-_MOVEMENTS = ("Reshape", "Transpose", "Slice", "Expand", "Gather")
 
 
 def move_in_integers(node: Node, uses: Uses) -> Value | None:
@@ -25,7 +25,7 @@ def move_in_integers(node: Node, uses: Uses) -> Value | None:
         return None
     if not _has_one_scale(source):
         return _gathered_rows(node, source) if node.op == "Gather" else None
-    if node.op in _MOVEMENTS or (node.op == "MaxPool" and _keeps_order(node, source)):
+    if has_trait(node, Trait.MOVEMENT) or (node.op == "MaxPool" and _keeps_order(node, source)):
         return _applied(source, _applied(node, source.operands[0]))
     return None
 
@@ -83,7 +83,7 @@ def _quantized_earlier(quantize: Node, x: Value, uses: Uses) -> Value | None:
         or not all(p.is_constant for p in quantize.operands[1:])
     ):
         return None
-    if move := made_by(x, "Reshape", "Transpose"):
+    if (move := x.producer) and has_trait(move, Trait.PERMUTATION):
         return _applied(move, quantized(move.operands[0]))
     if join := made_by(x, "Concat"):
         return op.Concat(*map(quantized, join.operands), **join.attributes)

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from octavo.compiler.passes.merging import composed, domain_of, expression_of, reduces
+from octavo.compiler.passes.merging import composed, domain_of, expression_of, is_product, reduces
 from octavo.compiler.rewriting import Uses
 from octavo.graph import expression
 from octavo.graph.dims import Shape
 from octavo.graph.nodes import Graph, Node, Value
 from octavo.graph.primitives import ROW_REDUCTIONS
 from octavo.jit.targets.target import Target
-from octavo.kernels.expressions import cost, obstacle
+from octavo.kernels.elementwise.expressions import cost, obstacle
 from octavo.ops.core.build import expression_shapes
 
 _MOST_COST = 160
@@ -44,7 +44,7 @@ def join_row_maps(graph: Graph, target: Target) -> None:
             and group.cost + cost(expression_of(node)) <= _MOST_COST
             and all(known_at.get(value, -1) < group.position for value in outside)
             # A Map that reads a product is better off as its epilogue.
-            and not any(_is_product(value) for value in outside)
+            and not any(is_product(value) for value in outside)
         )
 
     def leads(node: Node) -> bool:
@@ -53,7 +53,7 @@ def join_row_maps(graph: Graph, target: Target) -> None:
         if reduces(expression_of(node)):
             return True
         (value,) = node.outputs
-        return not any(map(_is_product, node.operands)) and any(
+        return not any(map(is_product, node.operands)) and any(
             reader
             and reader.op == "octavo.Map"
             and reduces(expression_of(reader))
@@ -96,8 +96,3 @@ def _fits_rows(node: Node, domain: Shape) -> bool:
     reduced = [e.arguments[0] for e in expression.walk(shapes) if e.op in ROW_REDUCTIONS]
     whole = all(shapes[argument] == domain for argument in reduced)
     return whole and node.outputs[0].shape in (domain, (*domain[:-1], 1))
-
-
-def _is_product(value: Value) -> bool:
-    node = value.producer
-    return bool(node and not value.is_constant and ("MatMul" in node.op or "Conv" in node.op))

@@ -13,7 +13,7 @@ from octavo.errors import DivisionByZeroError
 from octavo.graph.dims import product
 from octavo.graph.expression import evaluate
 from octavo.graph.nodes import Node, Value
-from octavo.kernels.expressions import cost
+from octavo.kernels.elementwise.expressions import cost
 from octavo.ops.core.build import call
 from octavo.ops.core.shorthand import BYTES
 

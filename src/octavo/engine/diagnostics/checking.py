@@ -13,12 +13,14 @@ from typing import Any
 
 import numpy as np
 
+from octavo.compiler.fusion import has_trait
 from octavo.compiler.rewriting import made_by
 from octavo.dtypes.elements import Array, is_float
 from octavo.engine.diagnostics.origins import Stored, stored_by_step
 from octavo.engine.program import Program, Variant
 from octavo.graph.nodes import Node, Value, constant
 from octavo.ops.core.interpreter import compute_values, run_node
+from octavo.ops.core.table import Trait
 from octavo.ops.onnx.quantization.linear import broadcastable
 from octavo.runtime.binding import Binding
 
@@ -27,8 +29,6 @@ TIE = 2e-3
 # Floats agree to this share of their own size plus that of the tensor's typical element.
 TOLERANCE = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 5e-5}
 _MOST_TIES = 4
-# Each of these draws new numbers every time, and so has no one result.
-_DRAWING = ("Random", "Bernoulli", "Multinomial")
 # Their QLinear forms quantize an inexact float within themselves, where ties cannot be moved.
 _INEXACT = ("Sigmoid", "Softmax", "AveragePool", "ReduceMean")
 
@@ -72,10 +72,10 @@ def _check_stage(
         for node in stored.nodes
         for value in node.operands
     }
-    looks = itertools.islice(variant.executor.walk(binding, arguments, outputs), 1, None)
-    for step, results, look in zip(variant.executor.plan.steps, by_step, looks, strict=True):
+    readers = itertools.islice(variant.executor.walk(binding, arguments, outputs), 1, None)
+    for step, results, read in zip(variant.executor.plan.steps, by_step, readers, strict=True):
         for stored in results:
-            got, summary = look(stored.tensor), step.summary
+            got, summary = read(stored.tensor), step.summary
             if not any(map(_draws, stored.nodes)):
                 compared = _compare(got, stored, known)
                 yield Agreement(stored.value.name, summary.name, summary.kind, got.size, *compared)
@@ -85,9 +85,10 @@ def _check_stage(
 
 
 def _draws(node: Node) -> bool:
+    """Whether a node draws new numbers every time, and so has no one result."""
     if node.op == "Dropout" and (training := node.input(2)) and node.attributes.get("seed") is None:
         return not training.is_constant or bool(training.constant)
-    return node.op.startswith(_DRAWING)
+    return has_trait(node, Trait.RANDOM)
 
 
 def _acceptable(stored: Stored, known: Mapping[Value, Array]) -> Iterator[Array]:

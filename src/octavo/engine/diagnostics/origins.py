@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from octavo.engine.program import Variant
-from octavo.graph.nodes import Graph, Node, Value, nodes_behind
+from octavo.graph.nodes import Graph, Node, Value, topological_order
 from octavo.runtime.plan import Tensor
 
 
@@ -19,7 +19,7 @@ class Stored(NamedTuple):
 
 def own_nodes(graph: Graph) -> list[Node]:
     """Return the nodes of a graph whose inputs may have producers, as a later stage's do."""
-    return nodes_behind(graph.outputs, set(graph.inputs))
+    return topological_order(graph.outputs, set(graph.inputs))
 
 
 def values_by_name(graph: Graph) -> dict[str, Value]:
@@ -33,6 +33,6 @@ def stored_by_step(variant: Variant) -> list[list[Stored]]:
         steps.append([])
         for name, tensor in step.summary.results:
             if value := named.get(name):
-                steps[-1].append(Stored(value, tensor, nodes_behind([value], known)))
+                steps[-1].append(Stored(value, tensor, topological_order([value], known)))
                 known.add(value)
     return steps

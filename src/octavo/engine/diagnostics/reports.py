@@ -15,9 +15,8 @@ from octavo.engine.diagnostics.origins import own_nodes, stored_by_step
 from octavo.engine.program import Program, Variant
 from octavo.errors import InvalidValueError
 from octavo.graph.nodes import Graph, Node
-from octavo.ops.core.table import lookup
 from octavo.runtime.binding import Binding
-from octavo.runtime.plan import HostStep
+from octavo.runtime.plan import NativeStep
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class StepReport:
     operator: str
     operators: tuple[str, ...]
     reason: str
-    delegated: bool
+    delegated: bool = False
     shape: tuple[int, ...] | None = None
     multiply_adds: int = 0
     seconds: float = 0.0
@@ -91,7 +90,7 @@ def profile(program: Program, inputs: Sequence[Any], runs: int) -> list[StepRepo
         *seconds, between = np.median(np.diff(moments[variant]), axis=0).tolist()
         steps, dynamic = variant.executor.plan.steps, variant.stage.dynamic
         for report, step, taken in zip(_planned(variant), steps, seconds, strict=True):
-            if isinstance(step, HostStep) or binding.sizes[step.tasks]:
+            if not isinstance(step, NativeStep) or binding.sizes[step.tasks]:
                 shape = tuple(binding.sizes[i] for i in step.summary.shape)
                 count = binding.sizes[step.summary.multiply_adds]
                 reports.append(replace(report, shape=shape, multiply_adds=count, seconds=taken))
@@ -118,7 +117,6 @@ def _planned(variant: Variant) -> list[StepReport]:
                 operator,
                 tuple(map(_spelled, fused)),
                 summary.reason,
-                delegated=summary.kind == "numpy" and "delegated" in summary.reason,
             )
         )
     return reports
@@ -140,10 +138,5 @@ def _spelled(node: Node) -> str:
 
 
 def _dynamic(node: Node) -> StepReport:
-    delegated = lookup(node.op).form == "delegated"
-    reason = (
-        "is delegated to onnx.reference" if delegated else "has outputs whose shapes depend on data"
-    )
-    return StepReport(
-        "dynamic", "", node.name, node.op, (node.op,), f"{node.op} {reason}", delegated
-    )
+    reason = f"{node.op} has outputs whose shapes depend on data"
+    return StepReport("dynamic", "", node.name, node.op, (node.op,), reason)

@@ -27,6 +27,7 @@ class NeonDot(Target):
     features = ("neon", "dotprod")
     registers = 8
     has_fma = True
+    dots_unrolled = 1  # With two, LLVM spills accumulators.
     dot_input = np.dtype(np.int8)  # A mixed-sign product needs i8mm, which many cores lack.
 
     def is_supported(self) -> bool:
@@ -46,6 +47,4 @@ class NeonDot(Target):
         return _narrowed(words, zero_point.dtype)
 
     def pause(self, b: Builder) -> None:
-        from llvmlite.ir import IntType, VoidType
-
-        b.intrinsic("llvm.aarch64.isb", VoidType(), [IntType(32)(15)])
+        b.intrinsic("llvm.aarch64.isb", "void", ["i32 15"])

@@ -30,8 +30,13 @@ class Target:
     has_fma = False
     # Element sizes that have masked loads and stores.
     masked_sizes: tuple[int, ...] = ()
-    # Whether `dot` is fast. If not, `pair_products` is, and kernels sum those in 16 bits.
+    # Whether `dot` is as quick as any way to multiply bytes, and whether `pair_products` is one
+    # instruction. Microkernels go by these.
     has_dot = True
+    has_pair_products = False
+    # How many steps along K a loop of `dot` takes in a turn. With one, a core that issues four
+    # instructions a cycle could not keep up.
+    dots_unrolled = 2
     # The type of the first operand of `dot`; the second is int8.
     dot_input: Element = np.dtype(np.uint8)
 
@@ -88,7 +93,7 @@ class Target:
         pieces = []
         for i in range(operands[0].lanes * operands[0].dtype.itemsize // size):
             widths = [size // x.dtype.itemsize for x in operands]
-            parts = [x[i * n : (i + 1) * n].ir for x, n in zip(operands, widths, strict=True)]
+            parts = [x[i * n : (i + 1) * n].typed for x, n in zip(operands, widths, strict=True)]
             piece = b.intrinsic(intrinsic, llvm_type(result, lanes), parts)
             pieces.append(Vec(b, piece, result, lanes))
         return join(pieces)

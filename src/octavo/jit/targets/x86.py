@@ -53,6 +53,7 @@ class Avx2(Target):
     has_fma = True
     masked_sizes: tuple[int, ...] = (4, 8)
     has_dot = False
+    has_pair_products = True
 
     def is_supported(self) -> bool:
         """LLVM also checks that the operating system saves the wide registers."""
@@ -68,7 +69,7 @@ class Avx2(Target):
 
     def add_in_order(self, total: Vec, products: Vec) -> Vec:
         """Both products and then both sums, in the order written: Zen's pipes fill best that way,
-        and LLVM would otherwise regroup an unrolled run until its totals no longer fit."""
+        and LLVM would otherwise regroup an unrolled loop until its accumulators no longer fit."""
         from octavo.jit.targets import host_architecture
         from octavo.jit.values import join
 
@@ -89,9 +90,7 @@ class Avx2(Target):
         return partial(self.in_pieces, "llvm.x86.avx2.pshuf.b", 32, _U8)
 
     def pause(self, b: Builder) -> None:
-        from llvmlite.ir import VoidType
-
-        b.intrinsic("llvm.x86.sse2.pause", VoidType(), [])
+        b.intrinsic("llvm.x86.sse2.pause", "void", [])
 
 
 class AvxVnni(Avx2):

@@ -10,15 +10,16 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from octavo.graph.dims import Size, ceil_div, round_up
+from octavo.graph.dims import ceil_div, round_up
 from octavo.jit.builder import Builder, Span
+from octavo.jit.indices import max_size, min_size, unravel
 from octavo.jit.math import fma
 from octavo.jit.memory import Pointer
 from octavo.jit.values import F32, I64, LANES, Index, Vec, zip_groups
-from octavo.kernels.access import Access, load_span
+from octavo.kernels.access import Access, StagedPointer, load_span
 from octavo.kernels.attention.operands import Operands, finite_peak, is_nan, reciprocal, weight
-from octavo.kernels.extent import Extent
-from octavo.runtime.kernel import Bound, Job, Kernel, Regions, least, most, unravel
+from octavo.kernels.elementwise.range_observer import RangeObserver
+from octavo.runtime.kernel import Job, Kernel, Regions
 
 SPLIT_KEYS = 256
 # A tile of scores is four keys by up to three heads, each summed in eight lanes. On AVX2 that is
@@ -27,11 +28,11 @@ _TILE_KEYS, _TILE_HEADS, _DOT_LANES = 4, 3, 8
 _CACHE_LINE = 64
 
 
-def split_count(x: Operands) -> Bound:
-    return most(1, ceil_div(x.max_keys_seen, SPLIT_KEYS))
+def split_count(x: Operands) -> Index:
+    return max_size(1, ceil_div(x.max_keys_seen, SPLIT_KEYS))
 
 
-def partial_size(value_depth: Bound) -> Bound:
+def partial_size(value_depth: Index) -> Index:
     """A split's result for one head is its softmax's peak and total, and its weighed values."""
     return round_up(value_depth + 2, LANES)
 
@@ -43,16 +44,16 @@ class DecodeAttention(Kernel):
 
     operands: Operands
     partials: Access
-    extent: Bound = None
+    observed_range: StagedPointer | None = None
 
-    def tasks(self) -> Bound:
+    def tasks(self) -> Index:
         x = self.operands
         return (1 - x.is_prefill) * x.batch * x.kv_heads * x.queries * split_count(x)
 
-    def multiply_adds(self) -> Size:
+    def multiply_adds(self) -> Index:
         return (1 - self.operands.is_prefill) * self.operands.multiply_adds()
 
-    def cycles(self) -> Size:
+    def cycles(self) -> Index:
         return self.multiply_adds() // 4
 
     def regions(self) -> Regions:
@@ -63,7 +64,11 @@ class DecodeAttention(Kernel):
         }
 
     def emit(self, b: Builder, job: Job) -> None:
-        x, extent, splits = self.operands, Extent(b, self.extent), split_count(self.operands)
+        x, observer, splits = (
+            self.operands,
+            RangeObserver(b, self.observed_range),
+            split_count(self.operands),
+        )
         for task in job.tasks():
             place = unravel(task, (x.batch, x.kv_heads, x.queries, splits))
             split = _Split(b, x, job.scratch, self.partials, *place)
@@ -72,8 +77,8 @@ class DecodeAttention(Kernel):
             for member in b.range(x.group):
                 split.softmax(member)
             for member, heads in _head_tiles(b, x.group):
-                split.weigh_values(member, heads, extent)
-        extent.publish()
+                split.weigh_values(member, heads, observer)
+        observer.publish()
 
 
 def _head_tiles(b: Builder, group: Index) -> Iterator[tuple[Index, int]]:
@@ -132,7 +137,7 @@ class _Split:
     def multiply_keys(self) -> None:
         b, x = self._b, self._x
         for key in b.range(0, self._count, _TILE_KEYS):
-            rows = [self._k.at(least(self._count - 1, key + i)) for i in range(_TILE_KEYS)]
+            rows = [self._k.at(min_size(self._count - 1, key + i)) for i in range(_TILE_KEYS)]
             # A cache has usually left the processor's, and two streams come quicker than one.
             for i in range(_TILE_KEYS):
                 _prefetch(self._v.at(key + i), x.value_depth)
@@ -193,7 +198,7 @@ class _Split:
             weights = weights * self._row_scales(x.v_scale, span) if x.v_scale else weights
             (scores + span.start).store(weights)
 
-    def weigh_values(self, member: Index, heads: int, extent: Extent) -> None:
+    def weigh_values(self, member: Index, heads: int, observer: RangeObserver) -> None:
         b, x = self._b, self._x
         for parts in self._column_tiles(max(1, min(4, b.target.registers * 3 // 4 // heads))):
             sums = [[b.variable(b.constant(0, F32, LANES)) for _ in parts] for _ in range(heads)]
@@ -209,7 +214,7 @@ class _Split:
                 output = x.output.at(self._image, self._head(member + i), self._query)
                 address = self._is_lone.select(output.address, self._partial(member + i).address)
                 for part, total in zip(parts, accumulators, strict=True):
-                    extent.include(self._is_lone.select(total.value, 0.0), part)
+                    observer.include(self._is_lone.select(total.value, 0.0), part)
                     (Pointer.at(address, F32) + part.start).store(total.value, part.count)
 
     def _column_tiles(self, vectors: int) -> Iterator[list[Span]]:
@@ -223,7 +228,9 @@ class _Split:
 
 def _prefetch(first: Pointer, count: Index) -> None:
     step = _CACHE_LINE // first.dtype.itemsize
-    for offset in (range if isinstance(count, int) else first.b.range)(0, count, step):  # type: ignore[arg-type]
+    for offset in (
+        range(0, count, step) if isinstance(count, int) else first.b.range(0, count, step)
+    ):
         (first + offset).prefetch()
 
 
@@ -239,27 +246,31 @@ def _lane_sums(vectors: Sequence[Vec]) -> Vec:
 class MergeSplits(Kernel):
     """Weighs each split's result by its share of the whole softmax."""
 
-    batch: Bound
-    heads: Bound
-    queries: Bound
-    splits: Bound
-    value_depth: Bound
+    batch: Index
+    heads: Index
+    queries: Index
+    splits: Index
+    value_depth: Index
     partials: Access
     output: Access
     zero_nan_rows: bool
-    extent: Bound = None
+    observed_range: StagedPointer | None = None
 
-    def tasks(self) -> Bound:
-        return least(1, self.splits - 1) * self.batch * self.heads * self.queries
+    def tasks(self) -> Index:
+        return min_size(1, self.splits - 1) * self.batch * self.heads * self.queries
 
-    def cycles(self) -> Size:
+    def cycles(self) -> Index:
         return self.tasks() * self.splits * self.value_depth // 4
 
     def regions(self) -> Regions:
         return {"shares": (F32, self.splits)}
 
     def emit(self, b: Builder, job: Job) -> None:
-        extent, shares, depth = Extent(b, self.extent), job.scratch["shares"], self.value_depth
+        observer, shares, depth = (
+            RangeObserver(b, self.observed_range),
+            job.scratch["shares"],
+            self.value_depth,
+        )
         for task in job.tasks():
             row = unravel(task, (self.batch, self.heads, self.queries))
             peak, total = b.variable(b.constant(-math.inf, F32)), b.variable(b.constant(0, F32))
@@ -278,6 +289,6 @@ class MergeSplits(Kernel):
                     share = is_nan(factor).select(0.0, share) if self.zero_nan_rows else share
                     values = (self.partials.at(*row, split) + part.start).load(LANES, part.count)
                     sums.value = fma(values, share, sums.value)
-                extent.include(sums.value, part)
+                observer.include(sums.value, part)
                 (self.output.at(*row) + part.start).store(sums.value, part.count)
-        extent.publish()
+        observer.publish()

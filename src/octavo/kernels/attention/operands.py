@@ -6,12 +6,11 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from octavo.graph.dims import Size
 from octavo.jit.builder import Builder, Span
+from octavo.jit.indices import min_size
 from octavo.jit.math import exp2_of_negative, tanh
 from octavo.jit.values import I32, Index, Vec
 from octavo.kernels.access import Access, load_span
-from octavo.runtime.kernel import Bound, least
 
 # With fewer queries than this, a vector of queries would be mostly empty.
 MIN_PREFILL_QUERIES = 4
@@ -27,13 +26,13 @@ class Operands:
     and query, and `sinks` for the head.
     """
 
-    batch: Bound
-    kv_heads: Bound
-    group: Bound
-    queries: Bound
-    keys: Bound
-    depth: Bound
-    value_depth: Bound
+    batch: Index
+    kv_heads: Index
+    group: Index
+    queries: Index
+    keys: Index
+    depth: Index
+    value_depth: Index
     q: Access
     k: Access
     v: Access
@@ -51,19 +50,19 @@ class Operands:
     zero_nan_rows: bool
 
     @property
-    def heads(self) -> Bound:
+    def heads(self) -> Index:
         return self.kv_heads * self.group
 
     @property
-    def is_prefill(self) -> Bound:
+    def is_prefill(self) -> Index:
         """1 or 0. A plan holds both kernels, and just one of them has tasks in any run."""
-        return least(1, self.queries // MIN_PREFILL_QUERIES)
+        return min_size(1, self.queries // MIN_PREFILL_QUERIES)
 
     @property
-    def max_keys_seen(self) -> Bound:
-        return least(self.keys, self.window) if self.window else self.keys
+    def max_keys_seen(self) -> Index:
+        return min_size(self.keys, self.window) if self.window else self.keys
 
-    def multiply_adds(self) -> Size:
+    def multiply_adds(self) -> Index:
         pairs = self.batch * self.heads * self.queries * self.max_keys_seen
         return pairs * (self.depth + self.value_depth)
 

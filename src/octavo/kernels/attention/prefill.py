@@ -10,15 +10,16 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from octavo.graph.dims import Size, ceil_div, round_up
+from octavo.graph.dims import ceil_div, round_up
 from octavo.jit.builder import Builder, Span
+from octavo.jit.indices import min_size, unravel
 from octavo.jit.math import fma
 from octavo.jit.memory import Pointer
 from octavo.jit.values import F32, I32, LANES, Index, Vec, join, transpose
-from octavo.kernels.access import Access, load_span
+from octavo.kernels.access import Access, StagedPointer, load_span
 from octavo.kernels.attention.operands import Operands, finite_peak, is_nan, reciprocal, weight
-from octavo.kernels.extent import Extent
-from octavo.runtime.kernel import Bound, Job, Kernel, Regions, least, unravel
+from octavo.kernels.elementwise.range_observer import RangeObserver
+from octavo.runtime.kernel import Job, Kernel, Regions
 
 # Exporters mask with a bias below this, which no score can make up for.
 _MASKED = -1e30
@@ -29,16 +30,16 @@ _KEY_BLOCK = 64
 @dataclass(frozen=True)
 class PrefillAttention(Kernel):
     operands: Operands
-    extent: Bound = None
+    observed_range: StagedPointer | None = None
 
-    def tasks(self) -> Bound:
+    def tasks(self) -> Index:
         x = self.operands
         return x.is_prefill * x.batch * x.heads * ceil_div(x.queries, LANES)
 
-    def multiply_adds(self) -> Size:
+    def multiply_adds(self) -> Index:
         return self.operands.is_prefill * self.operands.multiply_adds()
 
-    def cycles(self) -> Size:
+    def cycles(self) -> Index:
         return self.multiply_adds() // 10
 
     def regions(self) -> Regions:
@@ -53,7 +54,7 @@ class PrefillAttention(Kernel):
         }
 
     def emit(self, b: Builder, job: Job) -> None:
-        x, extent = self.operands, Extent(b, self.extent)
+        x, observer = self.operands, RangeObserver(b, self.observed_range)
         packed = _PackedHead(b, x, job.scratch)
         for task in job.tasks():
             image, head, number = unravel(task, (x.batch, x.heads, ceil_div(x.queries, LANES)))
@@ -64,8 +65,8 @@ class PrefillAttention(Kernel):
             total = strip.weigh_values(strip.score())
             with b.when(~strip.normalize(total), rarely=True):
                 strip.weigh_values_safely(total)
-            strip.store(extent)
-        extent.publish()
+            strip.store(observer)
+        observer.publish()
 
 
 def _tile_height(b: Builder) -> int:
@@ -134,7 +135,7 @@ class _Strip:
         self._queries, self._keys = scratch["queries"], scratch["keys"]
         self._values, self._scores = scratch["values"], scratch["scores"]
         self._results = scratch["results"]
-        self._span = Span(query, LANES, least(x.queries - query, LANES))
+        self._span = Span(query, LANES, min_size(x.queries - query, LANES))
         self._is_used = b.first_lanes(self._span.used)
         # Lanes past the last query copy the first, so that they widen no range.
         self._firsts, self._stops = (
@@ -172,7 +173,7 @@ class _Strip:
         x, last = self._x, self._span.used - 1
         first = x.q.at(self._image, self._head, self._span.start)
         for part in self._b.spans(x.depth):
-            rows = [first + (least(last, i) * x.q.strides[2] + part.start) for i in range(LANES)]
+            rows = [first + (min_size(last, i) * x.q.strides[2] + part.start) for i in range(LANES)]
             for i, column in enumerate(transpose([row.load(LANES, part.count) for row in rows])):
                 (self._queries + (part.start + i) * LANES).store(x.scaled_query(column))
 
@@ -205,7 +206,7 @@ class _Strip:
                         finish(first + row, product, all_see=True)
                 with edge:
                     (scores + first * LANES).store(join(tile))
-                    for key in b.range(first, least(first + height, self.stop), nonempty=True):
+                    for key in b.range(first, min_size(first + height, self.stop), nonempty=True):
                         finish(key, (scores + key * LANES).load(LANES), all_see=False)
         return finite_peak(peak.value)
 
@@ -283,7 +284,7 @@ class _Strip:
             result = self._results + column * LANES
             result.store((abs(old := result.load(LANES)) < math.inf).select(old, sums.value))
 
-    def store(self, extent: Extent) -> None:
+    def store(self, observer: RangeObserver) -> None:
         b, x = self._b, self._x
         output = x.output.at(self._image, self._head, self._span.start)
         for part in b.spans(x.value_depth):
@@ -293,7 +294,7 @@ class _Strip:
                 (square + i * LANES).store(row)
             for query in b.range(self._span.used, nonempty=True):
                 result = (square + query * LANES).load(LANES)
-                extent.include(result, part)
+                observer.include(result, part)
                 (output + (query * x.output.strides[2] + part.start)).store(result, part.count)
 
 

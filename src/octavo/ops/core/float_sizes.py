@@ -13,7 +13,7 @@ import numpy as np
 from octavo.dtypes.elements import Array, is_float
 from octavo.graph.assumptions import require_at_most
 from octavo.graph.dims import Size, Undecided, ceil_div, product, typical
-from octavo.graph.nodes import Node, Value, nodes_behind
+from octavo.graph.nodes import Node, Value, topological_order
 from octavo.ops.core.build import SYMBOLIC_ELEMENTS
 from octavo.ops.core.size_arithmetic import truncated_quotient
 from octavo.ops.core.table import lookup
@@ -93,7 +93,7 @@ def ratios(value: Value) -> Array:
             known[source] = _leaf(source)
         return known[source]
 
-    for node in nodes_behind([value], _Leaves()):
+    for node in topological_order([value], _Leaves()):
         known[node.outputs[0]] = np.asarray(_follow(node, fetch), object)
     result = fetch(value)
     parts = [ratio for array in known.values() for ratio in array.flat]

@@ -14,9 +14,10 @@ from octavo.errors import (
     OctavoError,
     TooLargeError,
 )
-from octavo.graph.nodes import Graph, Node, Value, nodes_behind
+from octavo.graph.nodes import Graph, Node, Value, topological_order
 from octavo.ops.core.build import check_fits, evaluate
 from octavo.ops.core.table import lookup
+from octavo.runtime.cancelling import check_not_cancelled
 
 Body = Callable[[Sequence[Any]], list[Any]]
 
@@ -49,6 +50,7 @@ def run_node(node: Node, inputs: Sequence[Any]) -> list[Any]:
 def run_prepared(node: Node, attributes: Mapping[str, Any], inputs: Sequence[Any]) -> list[Any]:
     """Run a node whose bodies have been made functions. Until now nothing has said which of its
     inputs are tensors, sequences, maps or empty optionals."""
+    check_not_cancelled()
     with blaming(node):
         kinds = lookup(node.op).input_kinds
         for position, data in enumerate(inputs):
@@ -72,7 +74,7 @@ def compute_values(
     run: Callable[[Node, Sequence[Any]], list[Any]] = run_node,
 ) -> list[Any]:
     """Compute `wanted` from `known`, dropping each intermediate after its last use."""
-    nodes = nodes_behind(wanted, known)
+    nodes = topological_order(wanted, known)
     last_user = {value: node for node in nodes for value in node.operands}
     kept = {*wanted, *known}
     results = dict(known)

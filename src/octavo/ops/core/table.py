@@ -16,6 +16,7 @@ import importlib
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from enum import Flag, auto
 from functools import cache, cached_property
 from typing import Any, Literal, TypeVar, get_origin
 
@@ -26,7 +27,26 @@ from octavo.errors import UnsupportedError
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
-Form = Literal["array", "elementwise", "composite", "delegated"]
+Form = Literal["array", "elementwise", "composite"]
+
+
+class Trait(Flag):
+    """What passes may assume of an operator, so that they need no lists of names."""
+
+    NONE = 0
+    # Its first two inputs are the left and the right operand.
+    MATRIX_PRODUCT = auto()
+    # Its first two inputs are an image and filters.
+    CONVOLUTION = auto()
+    POOL = auto()
+    ATTENTION = auto()
+    # Each element of its result is one of its first input's.
+    MOVEMENT = auto()
+    # Its result has every element of its first input exactly once.
+    PERMUTATION = auto()
+    # It reads only some rows of its first input, which may be a large table.
+    LOOKUP = auto()
+    RANDOM = auto()
 
 
 @dataclass(frozen=True)
@@ -46,6 +66,7 @@ class Operator:
     rule: Function | None = None
     symbolic: Function | None = None
     pure: bool = True
+    traits: Trait = Trait.NONE
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
@@ -96,7 +117,6 @@ def _declaration(form: Form) -> Callable[..., Callable[[F], F]]:
 operator = _declaration("array")
 elementwise = _declaration("elementwise")
 composite = _declaration("composite")
-delegated = _declaration("delegated")
 
 
 @cache

@@ -26,7 +26,7 @@ from octavo.ops.core.shorthand import (
     require_stretches,
     transpose,
 )
-from octavo.ops.core.table import operator
+from octavo.ops.core.table import Trait, operator
 from octavo.ops.onnx.math.casting import cast_to
 from octavo.ops.onnx.tensor.movement import reshaped
 
@@ -87,7 +87,7 @@ def _attention_rule(
     return TensorType(q.dtype, (batch, heads, queries, v.shape[3]))
 
 
-@operator("octavo.Attention", WIDE_FLOATS, rule=_attention_rule)
+@operator("octavo.Attention", WIDE_FLOATS, rule=_attention_rule, traits=Trait.ATTENTION)
 def attention(
     q: Array,
     k: Array,

@@ -25,7 +25,7 @@ from octavo.ops.core.shorthand import (
     require_rank,
     require_stretches,
 )
-from octavo.ops.core.table import composite, operator
+from octavo.ops.core.table import Trait, composite, operator
 from octavo.ops.onnx.math.casting import cast_to
 from octavo.ops.onnx.math.matmul import exact_product, oriented
 from octavo.ops.onnx.quantization.linear import STORAGE, dequantized, with_parameters
@@ -162,7 +162,9 @@ def block_product(
     return y
 
 
-@operator("com.microsoft.MatMulNBits", WIDE_FLOATS, rule=_matmul_nbits_rule)
+@operator(
+    "com.microsoft.MatMulNBits", WIDE_FLOATS, rule=_matmul_nbits_rule, traits=Trait.MATRIX_PRODUCT
+)
 def matmul_nbits(
     a: Array,
     b: Array,
@@ -209,7 +211,7 @@ def unpacked_fields(packed: Value, bits: int) -> Value:
     return reshaped(spread, (*packed.shape[:-1], packed.shape[-1] * count))
 
 
-@composite("com.microsoft.GatherBlockQuantized", STORAGE)
+@composite("com.microsoft.GatherBlockQuantized", STORAGE, traits=Trait.LOOKUP)
 def gather_block_quantized(
     data: Value,
     indices: Value,

@@ -21,7 +21,7 @@ from octavo.ops.core.shorthand import (
     require_stretches,
     widen_value,
 )
-from octavo.ops.core.table import composite, operator
+from octavo.ops.core.table import Trait, composite, operator
 from octavo.ops.onnx.math.casting import cast_to
 from octavo.ops.onnx.tensor.movement import reshaped
 
@@ -78,7 +78,7 @@ def _matmul_rule(a: Value, b: Value) -> TensorType:
     return TensorType(a.dtype, product_shape(a.shape, b.shape))
 
 
-@operator("MatMul", WIDE_FLOATS | INTEGERS, rule=_matmul_rule)
+@operator("MatMul", WIDE_FLOATS | INTEGERS, rule=_matmul_rule, traits=Trait.MATRIX_PRODUCT)
 def matmul(a: Array, b: Array) -> Array:
     _matmul_rule(*constants(a, b))
     return np.asarray(widened(a) @ widened(b)).astype(a.dtype, copy=False)
@@ -98,7 +98,7 @@ def _matmul_integer_rule(
     return TensorType(np.dtype(np.int32), shape)
 
 
-@operator("MatMulInteger", BYTES, rule=_matmul_integer_rule)
+@operator("MatMulInteger", BYTES, rule=_matmul_integer_rule, traits=Trait.MATRIX_PRODUCT)
 def matmul_integer(
     a: Array, b: Array, a_zero_point: Array | None = None, b_zero_point: Array | None = None
 ) -> Array:

@@ -9,7 +9,7 @@ from octavo.dtypes.elements import FLOATS, Array, Element, from_onnx, is_float
 from octavo.errors import InvalidTypeError
 from octavo.graph.nodes import TensorType, Value, constant
 from octavo.ops.core.shorthand import require_rank
-from octavo.ops.core.table import operator
+from octavo.ops.core.table import Trait, operator
 from octavo.ops.onnx.tensor.movement import require_dimensions
 
 
@@ -25,7 +25,7 @@ def _multinomial_rule(input: Value, *, dtype: int, sample_size: int, seed: Any) 
     return TensorType(from_onnx(dtype), (require_rank(input, 2, "the input")[0], sample_size))
 
 
-@operator("RandomNormal", rule=_shaped_rule, pure=False)
+@operator("RandomNormal", rule=_shaped_rule, pure=False, traits=Trait.RANDOM)
 def random_normal(
     *,
     shape: Sequence[int],
@@ -37,7 +37,7 @@ def random_normal(
     return _normal(shape, from_onnx(dtype), mean, scale, seed)
 
 
-@operator("RandomNormalLike", rule=_like_rule, pure=False)
+@operator("RandomNormalLike", rule=_like_rule, pure=False, traits=Trait.RANDOM)
 def random_normal_like(
     input: Array,
     *,
@@ -49,7 +49,7 @@ def random_normal_like(
     return _normal(input.shape, _dtype_like(input, dtype), mean, scale, seed)
 
 
-@operator("RandomUniform", rule=_shaped_rule, pure=False)
+@operator("RandomUniform", rule=_shaped_rule, pure=False, traits=Trait.RANDOM)
 def random_uniform(
     *,
     shape: Sequence[int],
@@ -61,7 +61,7 @@ def random_uniform(
     return _uniform(shape, from_onnx(dtype), low, high, seed)
 
 
-@operator("RandomUniformLike", rule=_like_rule, pure=False)
+@operator("RandomUniformLike", rule=_like_rule, pure=False, traits=Trait.RANDOM)
 def random_uniform_like(
     input: Array,
     *,
@@ -73,13 +73,13 @@ def random_uniform_like(
     return _uniform(input.shape, _dtype_like(input, dtype), low, high, seed)
 
 
-@operator("Bernoulli", FLOATS, rule=_like_rule, pure=False)
+@operator("Bernoulli", FLOATS, rule=_like_rule, pure=False, traits=Trait.RANDOM)
 def bernoulli(input: Array, *, dtype: int | None = None, seed: float | None = None) -> Array:
     drawn = _generator(seed).random(input.shape) < input.astype(np.float64)
     return np.asarray(drawn).astype(_dtype_like(input, dtype))
 
 
-@operator("Multinomial", FLOATS, rule=_multinomial_rule, pure=False)
+@operator("Multinomial", FLOATS, rule=_multinomial_rule, pure=False, traits=Trait.RANDOM)
 def multinomial(
     input: Array, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None
 ) -> Array:

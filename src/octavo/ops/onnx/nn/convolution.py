@@ -22,7 +22,7 @@ from octavo.ops.core.shorthand import (
     require_shape,
     require_stretches,
 )
-from octavo.ops.core.table import operator
+from octavo.ops.core.table import Trait, operator
 from octavo.ops.core.windows import window_attributes, window_of
 from octavo.ops.onnx.math.matmul import centered, exact_product, require_bytes
 
@@ -75,7 +75,7 @@ def conv_rule(x: Value, w: Value, b: Value | None = None, **attributes: Any) -> 
     return TensorType(x.dtype, shape)
 
 
-@operator("Conv", WIDE_FLOATS, rule=conv_rule)
+@operator("Conv", WIDE_FLOATS, rule=conv_rule, traits=Trait.CONVOLUTION)
 def conv(
     x: Array,
     w: Array,
@@ -114,7 +114,7 @@ def _conv_integer_rule(
     return TensorType(np.dtype(np.int32), shape)
 
 
-@operator("ConvInteger", BYTES, rule=_conv_integer_rule)
+@operator("ConvInteger", BYTES, rule=_conv_integer_rule, traits=Trait.CONVOLUTION)
 def conv_integer(
     x: Array,
     w: Array,

@@ -14,7 +14,7 @@ from octavo.graph.primitives import extremes
 from octavo.ops.core.build import call, op
 from octavo.ops.core.operands import widened
 from octavo.ops.core.shorthand import BYTES, WIDE_FLOATS, widen_value
-from octavo.ops.core.table import composite, operator
+from octavo.ops.core.table import Trait, composite, operator
 from octavo.ops.core.windows import Window, window_attributes, window_of
 from octavo.ops.onnx.math.casting import cast_to
 
@@ -58,7 +58,7 @@ def _first_maxima(x: Array, window: Window, positions: Array) -> Array:
     return positions
 
 
-@operator("MaxPool", WIDE_FLOATS | BYTES, rule=_pool_rule)
+@operator("MaxPool", WIDE_FLOATS | BYTES, rule=_pool_rule, traits=Trait.POOL)
 def max_pool(
     x: Array,
     *,
@@ -117,7 +117,7 @@ def _divisors(window: Window, spatial: Sequence[int], counted: Margins | None) -
     return divisors
 
 
-@operator("AveragePool", WIDE_FLOATS, rule=_pool_rule)
+@operator("AveragePool", WIDE_FLOATS, rule=_pool_rule, traits=Trait.POOL)
 def average_pool(
     x: Array,
     *,

@@ -198,7 +198,7 @@ def dequantize_linear(
     )
 
 
-@operator("octavo.Extent", frozenset({"float32"}), rule=lambda x: TensorType(x.dtype, (2,)))
+@operator("octavo.ObserveRange", frozenset({"float32"}), rule=lambda x: TensorType(x.dtype, (2,)))
 def extent(x: Array) -> Array:
     """How far the values reach above zero and below it, ignoring NaN."""
     ends = [np.fmax.reduce(x, axis=None, initial=0), np.fmin.reduce(x, axis=None, initial=0)]
@@ -215,7 +215,7 @@ def dynamic_zero_point(below: Expr, scale: Expr) -> Expr:
 
 @composite("DynamicQuantizeLinear", frozenset({"float32"}))
 def dynamic_quantize_linear(x: Value) -> tuple[Value, Value, Value]:
-    ends = call("octavo.Extent", x)
+    ends = call("octavo.ObserveRange", x)
     above, below = (reshaped(sliced(ends, 0, end, end + 1), ()) for end in (0, 1))
     scale = compute(dynamic_scale, above, below)
     zero_point = compute(dynamic_zero_point, below, scale)

@@ -10,7 +10,7 @@ from octavo.graph.assumptions import require_at_most, require_equal
 from octavo.graph.nodes import TensorType, Value
 from octavo.ops.core.axes import normalize_axis
 from octavo.ops.core.shorthand import BYTES, constants, require_shape
-from octavo.ops.core.table import operator
+from octavo.ops.core.table import Trait, operator
 
 Coordinates = tuple[Array, ...]
 
@@ -47,7 +47,7 @@ def _gather_sizes(data: Array, indices: Array, *, axis: int) -> Array:
     return gather(data, indices.astype(np.int64), axis=axis)
 
 
-@operator("Gather", rule=_gather_rule, symbolic=_gather_sizes)
+@operator("Gather", rule=_gather_rule, symbolic=_gather_sizes, traits=Trait.MOVEMENT | Trait.LOOKUP)
 def gather(data: Array, indices: Array, *, axis: int = 0) -> Array:
     axis = normalize_axis(axis, data.ndim)
     chosen = checked_indices(indices, data.shape[axis], axis).reshape(-1)
@@ -84,7 +84,7 @@ def element_coordinates(data: Array, indices: Array, axis: int) -> Coordinates:
     return tuple(coordinates)
 
 
-@operator("GatherElements", rule=elements_rule)
+@operator("GatherElements", rule=elements_rule, traits=Trait.LOOKUP)
 def gather_elements(data: Array, indices: Array, *, axis: int = 0) -> Array:
     elements_rule(*constants(data, indices), axis=axis)
     return data[element_coordinates(data, indices, axis)]
@@ -112,7 +112,7 @@ def tuple_coordinates(data: Array, indices: Array, batch_dims: int) -> Coordinat
     return (np.zeros(indices.shape[:-1], np.intp), *batches, *columns)
 
 
-@operator("GatherND", rule=tuples_rule)
+@operator("GatherND", rule=tuples_rule, traits=Trait.LOOKUP)
 def gather_nd(data: Array, indices: Array, *, batch_dims: int = 0) -> Array:
     tuples_rule(*constants(data, indices), batch_dims=batch_dims)
     return np.asarray(data[None][tuple_coordinates(data, indices, batch_dims)], data.dtype)

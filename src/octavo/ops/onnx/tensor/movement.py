@@ -18,7 +18,7 @@ from octavo.graph.nodes import TensorType, Value, constant
 from octavo.ops.core.axes import normalize_axes, normalize_axis
 from octavo.ops.core.build import op
 from octavo.ops.core.operands import common_dtype
-from octavo.ops.core.table import operator
+from octavo.ops.core.table import Trait, operator
 
 # A constant index into a symbolic axis is assumed to lie within it up to NEAR, and beyond it from
 # FAR, where exporters mean "to the end". Between the two, as in x[:512], either is ordinary.
@@ -78,7 +78,7 @@ def _reshape_rule(data: Value, shape: Value, *, allowzero: int = 0) -> TensorTyp
     return TensorType(data.dtype, tuple(target))
 
 
-@operator("Reshape", rule=_reshape_rule, symbolic=True)
+@operator("Reshape", rule=_reshape_rule, symbolic=True, traits=Trait.MOVEMENT | Trait.PERMUTATION)
 def reshape(data: Array, shape: Array, *, allowzero: int = 0) -> Array:
     sizes = shape.tolist() if shape.ndim == 1 and shape.dtype == np.int64 else []
     if min(sizes, default=0) > 0 and product(sizes) == data.size:  # Opening a model does hundreds.
@@ -99,7 +99,9 @@ def _transpose_rule(data: Value, *, perm: Sequence[int] | None = None) -> Tensor
     return TensorType(data.dtype, tuple(data.shape[a] for a in _permutation(perm, data.ndim)))
 
 
-@operator("Transpose", rule=_transpose_rule, symbolic=True)
+@operator(
+    "Transpose", rule=_transpose_rule, symbolic=True, traits=Trait.MOVEMENT | Trait.PERMUTATION
+)
 def transpose(data: Array, *, perm: Sequence[int] | None = None) -> Array:
     return data.transpose(_permutation(perm, data.ndim))
 
@@ -108,7 +110,7 @@ def _expand_rule(input: Value, shape: Value) -> TensorType:
     return TensorType(input.dtype, broadcast(input.shape, require_dimensions(shape.sizes())))
 
 
-@operator("Expand", rule=_expand_rule, symbolic=True)
+@operator("Expand", rule=_expand_rule, symbolic=True, traits=Trait.MOVEMENT)
 def expand(input: Array, shape: Array) -> Array:
     return np.broadcast_to(input, _concrete(_expand_rule(constant(input), constant(shape))))
 
@@ -212,7 +214,7 @@ def _slice_rule(
     return TensorType(data.dtype, tuple(window.length for window in windows))
 
 
-@operator("Slice", rule=_slice_rule, symbolic=True)
+@operator("Slice", rule=_slice_rule, symbolic=True, traits=Trait.MOVEMENT)
 def slice_axes(
     data: Array, starts: Array, ends: Array, axes: Array | None = None, steps: Array | None = None
 ) -> Array:

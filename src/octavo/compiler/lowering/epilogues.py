@@ -1,0 +1,53 @@
+"""What lowering a chain takes beyond its anchor's own kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from octavo.compiler.fusion import Chain
+from octavo.compiler.lowering import maps
+from octavo.compiler.lowering.schedule import Schedule
+from octavo.compiler.passes.merging import expression_of
+from octavo.graph.expression import Expr, operand, with_operands
+from octavo.graph.nodes import Value
+from octavo.runtime.buffers import Address, View
+
+
+class Tail(NamedTuple):
+    """What a kernel does with its accumulators: it stores `result`, which is an expression of them
+    and of `inputs`, and may observe its range."""
+
+    expression: Expr
+    inputs: Sequence[View]
+    result: Value
+    observed_range: Address | None
+
+
+def whole_tail(schedule: Schedule, chain: Chain, unplaced: Mapping[Value, View] = {}) -> Tail:
+    """`unplaced` has the results of the earlier chains that will be in the same step."""
+    observed = schedule.observed_range(chain)
+    if chain.epilogue is None:
+        return bare_tail(chain)._replace(observed_range=observed)
+    sums, operands, result = chain.anchor.outputs[0], chain.epilogue.operands, chain.result
+    order = [sums, *(value for value in operands if value is not sums)]
+    renumbered = [operand(order.index(value), value.dtype) for value in operands]
+    (expression,) = with_operands([expression_of(chain.epilogue)], renumbered)
+    views = (unplaced.get(value) or schedule.view(value) for value in order[1:])
+    return Tail(expression, [view.broadcast_to(result.shape) for view in views], result, observed)
+
+
+def bare_tail(chain: Chain) -> Tail:
+    """Return the tail that only stores the anchor's result, for when layouts allow no more."""
+    result = chain.anchor.outputs[0]
+    return Tail(operand(0, result.dtype), [], result, None)
+
+
+def complete(schedule: Schedule, chain: Chain, tail: Tail, output: View) -> None:
+    """Record what the step that was just added wrote, and lower what its tail left out."""
+    if tail.result is chain.result:
+        schedule.place_results(chain, output, tail.observed_range)
+    else:
+        assert chain.epilogue
+        schedule.place(tail.result, output)
+        maps.lower_map(schedule, [Chain(chain.epilogue, observer=chain.observer)])

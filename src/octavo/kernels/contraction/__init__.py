@@ -1,1 +1,0 @@
-"""Matrix products and convolutions: gather rows, multiply by packed panels, finish."""

@@ -1,0 +1,1 @@
+"""Convolutions that are not a GEMM, and pooling."""

@@ -1,0 +1,1 @@
+"""Kernels that evaluate expressions: pointwise, or with reductions along rows."""

@@ -1,0 +1,1 @@
+"""GEMM and GEMV, which serve matrix products and, through im2col, convolutions."""

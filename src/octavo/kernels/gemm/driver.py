@@ -1,0 +1,237 @@
+"""The GEMM driver: the loop nest that every matrix product and convolution shares.
+
+A thread packs a block of rows into its own cache, then takes the weights a few panels at a time:
+it multiplies each tile of rows by them, and passes the accumulators through the epilogue.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from octavo.graph.dims import ceil_div, product
+from octavo.graph.memoizing import memoized
+from octavo.jit.builder import Builder, Span
+from octavo.jit.indices import is_constant, max_size, min_size, unravel
+from octavo.jit.memory import Pointer
+from octavo.jit.values import LANES, Index, Multiple, Vec
+from octavo.kernels.elementwise.expressions import cost
+from octavo.kernels.gemm.core import MultiplyPanels, PackRows, list_lines
+from octavo.kernels.gemm.epilogue import Epilogue, EpilogueEmitter
+from octavo.kernels.gemm.im2col import Im2col
+from octavo.kernels.gemm.microkernel import Microkernel, Tile
+from octavo.runtime.kernel import Job, Kernel, Regions
+from octavo.runtime.staging import (
+    RunTimeSize,
+    at_run_time,
+    multiple_at_run_time,
+    select_at_run_time,
+)
+
+# A block of rows should leave room in a 512 KB second-level cache for weights and results.
+_BLOCK_BYTES, _BLOCK_ROWS = 256 * 1024, 204
+# With taller tiles than this, a row pitch that is not compiled in takes too many registers.
+_TALLEST_FOR_ANY_K = 8
+
+
+@dataclass(frozen=True)
+class Section:
+    """One matrix of weights, with N columns, and what becomes of its results."""
+
+    n: Index
+    microkernel: Microkernel
+    epilogue: Epilogue
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """How a GEMM is cut into tasks. Each takes one block of rows and one chunk of columns."""
+
+    max_rows: Index
+    blocks: Index
+    block_rows: Index
+    chunks: Index
+    chunk_columns: Index
+
+
+@dataclass(frozen=True)
+class Gemm(Kernel):
+    """For each position in `batch`, multiply the rows of `source` by each section's weights.
+
+    The sections' microkernels differ only in their addresses. A task takes its share of each
+    section in turn, so an epilogue may read an earlier one's results in the same place, if they
+    have equal N.
+    """
+
+    batch: tuple[Index, ...]
+    source: Im2col
+    tile: Tile
+    sections: tuple[Section, ...]
+    # Each section's N as its microkernel gets it.
+    compiled_n: tuple[Index, ...]
+    blocking: Blocking
+
+    @classmethod
+    def of(
+        cls, batch: tuple[Index, ...], source: Im2col, tile: Tile, sections: Sequence[Section]
+    ) -> Gemm:
+        """A network's layers come in dozens of sizes, and code for each would be slow to compile.
+        So this leaves to run time every size that costs nothing there."""
+        widths = tuple(section.n for section in sections)
+        row_bytes = sections[0].microkernel.row_bytes(source.k)
+        blocking = _blocking(source.m, widths, source.k, row_bytes, tile)
+        any_k = tile.height <= _TALLEST_FOR_ANY_K
+        source = replace(
+            source,
+            source=at_run_time(source.source),
+            shape=at_run_time(source.shape),
+            channels=multiple_at_run_time(source.channels, 32) if any_k else source.channels,
+            axes=tuple(replace(axis, size=at_run_time(axis.size)) for axis in source.axes),
+        )
+        compiled_n = tuple(x.microkernel.compiled_n(x.n) for x in sections)
+        shared = tuple(
+            Section(multiple_at_run_time(x.n, LANES), x.microkernel, at_run_time(x.epilogue))
+            for x in sections
+        )
+        return cls(at_run_time(batch), source, tile, shared, compiled_n, blocking)
+
+    def tasks(self) -> Index:
+        return product(self.batch) * self.blocking.blocks * self.blocking.chunks
+
+    def cycles(self) -> Index:
+        per_result = self.source.k + 2 * cost(self.sections[0].epilogue.expression)
+        columns = sum(section.n for section in self.sections)
+        return product(self.batch) * (self.source.m + 4) * columns * per_result // 40
+
+    def regions(self) -> Regions:
+        rows, microkernel = self.blocking.max_rows, self.sections[0].microkernel
+        return {
+            "accumulators": (microkernel.accumulator, rows * self.tile.width),
+            **microkernel.regions(self.tile, rows, self.source.k),
+        }
+
+    def emit(self, b: Builder, job: Job) -> None:
+        tile, blocking, scratch = self.tile, self.blocking, tuple(job.scratch.items())
+        epilogues = [EpilogueEmitter(b, section.epilogue) for section in self.sections]
+        widths = [section.n for section in self.sections]
+        # Keeping only that K is a multiple of 32 lets windows of any size share a microkernel.
+        k = self.source.k
+        k = Multiple(k, 32) if isinstance(k, Multiple) else k
+        packed = b.variable(-1)
+        for task in job.tasks():
+            block = task // blocking.chunks
+            *batch, number = unravel(block, (*self.batch, blocking.blocks))
+            first_row = b.index(number * blocking.block_rows)
+            rows = min_size(b.index(blocking.block_rows), self.source.m - first_row)
+            microkernels = [section.microkernel.within(batch) for section in self.sections]
+            matrices = list(zip(microkernels, self.compiled_n, strict=True))
+            with b.when(packed.value.differs(block)):
+                packed.value = block
+                source = replace(self.source, source=self.source.source.within(batch))
+                packer = microkernels[0].packing_for(matrices)
+                PackRows(source, packer, tile, scratch).bind(b)(first_row, rows)
+            for turn in b.range(len(matrices)):
+                microkernel, n = select_at_run_time(turn, matrices)
+                multiply = MultiplyPanels(microkernel, tile, k, n, first_row, rows, scratch).bind(b)
+                part = task - block * blocking.chunks
+                for column in self._share(b, part, select_at_run_time(turn, widths)):
+                    lines = b.variable(0)
+                    for i in _on_turn(b, turn, len(epilogues)):
+                        lines.value = self._lines(
+                            b, epilogues[i], widths[i], batch, first_row, column
+                        )
+                    multiply(column, lines.value)
+                    for i in _on_turn(b, turn, len(epilogues)):
+                        for place, span in self._spans(b, widths[i], column, epilogues[i].lanes):
+                            first: Pointer = job.scratch["accumulators"] + place
+                            epilogues[i].finish(
+                                batch,
+                                rows,
+                                span,
+                                lambda row: (
+                                    first_row + row,
+                                    (first + row * tile.width).load(span.lanes),
+                                ),
+                            )
+        for epilogue in epilogues:
+            epilogue.close()
+
+    def _share(self, b: Builder, part: Vec, n: Index) -> Iterator[Index]:
+        """Loop over where a task's tiles start in a section, whose chunks the tasks share
+        evenly."""
+        (reach, step), chunk = self.tile.reach(n), self.blocking.chunk_columns
+        first, stop, alone = part, part + 1, len(self.sections) == 1
+        if not alone:
+            own = ceil_div(reach, chunk)
+            first, stop = (end * own // self.blocking.chunks for end in (first, stop))
+        return b.range(first * chunk, min_size(stop * chunk, reach), step, nonempty=alone)
+
+    def _lines(
+        self,
+        b: Builder,
+        epilogue: EpilogueEmitter,
+        n: Index,
+        batch: list[Index],
+        row: Index,
+        column: Index,
+    ) -> Vec:
+        """List the cache lines that the epilogue will touch, for the microkernel to prefetch."""
+        width = LANES if self.tile.apart else self.tile.width
+        starts = self.tile.starts(column, n)[:: width // LANES]
+        lines = (line for start in starts for line in epilogue.lines(batch, row, start, width))
+        return list_lines(b, lines, epilogue.starts_line(column) | (self.tile.vectors > 1))
+
+    def _spans(
+        self, b: Builder, n: Index, column: Index, together: int
+    ) -> Iterator[tuple[Index, Span]]:
+        """Cover the real columns of a tile, giving each span's place in the tile too."""
+        width = self.tile.width
+        if self.tile.apart:
+            for place in b.range(0, width, LANES):
+                start = column + place // LANES * self.tile.reach(n)[0]
+                with b.when(b.index(start) < n):
+                    end = min_size(start + LANES, n)
+                    yield from ((place, span) for span in b.spans(end, start, total=n))
+            return
+        lanes = LANES if together % width else width
+        if lanes == width and is_constant(n % lanes, 0):
+            yield 0, Span(column, lanes, None)
+            return
+        for span in b.spans(min_size(column + width, n), column, total=n, lanes=lanes):
+            yield span.start - column, span
+
+
+@memoized
+def _blocking(
+    m: Index, widths: tuple[Index, ...], k: Index, row_bytes: Index, tile: Tile
+) -> Blocking:
+    n = reduce(max_size, widths)
+    fitting = _BLOCK_BYTES // max_size(1, row_bytes)
+    fitting = min_size(fitting, m) if tile.apart else fitting
+    if tile.vectors > 1:
+        # Wide accumulators would push few weights out of the first-level cache, where they could
+        # stay.
+        fitting = min_size(fitting, max_size(48, k * n // 256))
+    max_rows = max_size(2, min_size(_BLOCK_ROWS, fitting) // tile.height) * tile.height
+    # Threads that share a block each pack all of it, which costs more than each reading all the
+    # weights once there are several rows for each panel.
+    halves = min_size(1, m // max_size(4 * tile.height, sum(widths) // 5))
+    blocks = max_size(1 + halves, ceil_div(m, max_rows))
+    # With an even number, each half of the threads keeps its half of the rows in every layer.
+    even = ceil_div(m, min_size(ceil_div(blocks, 2) * 2, 2 * blocks - 1))
+    block_rows = max_size(1, ceil_div(even, 2)) * 2
+    # With a short K a task takes a cache line of bytes, and with a long one it balances more
+    # finely.
+    reach, step = tile.reach(n)
+    chunk = step * max_size(1, min_size(4 // tile.vectors, 1024 // max_size(1, k)))
+    sizes = (max_rows, ceil_div(m, block_rows), block_rows, ceil_div(reach, chunk), chunk)
+    return Blocking(*(RunTimeSize(x) if isinstance(x, int) else x for x in sizes))
+
+
+def _on_turn(b: Builder, turn: Index, count: int) -> Iterator[int]:
+    """Emit a block for each section, which runs only on its turn."""
+    for section in range(count):
+        with b.when(turn.equals(section)) if isinstance(turn, Vec) else nullcontext():
+            yield section

@@ -1,0 +1,303 @@
+"""What the GEMM driver asks of a microkernel, and what microkernels share.
+
+A GEMM multiplies M rows of K activations by K rows of N weights. A microkernel says which problems
+it supports, on which targets, and has its own tile and weight layout. `microkernels` lists them.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import ClassVar, Self, TypeAlias
+
+from octavo.dtypes.elements import Element
+from octavo.graph.dims import ceil_div, round_up
+from octavo.jit.builder import Builder
+from octavo.jit.indices import min_size
+from octavo.jit.memory import Pointer, Variable
+from octavo.jit.targets.target import Target
+from octavo.jit.values import I32, LANES, U8, Index, Vec
+from octavo.kernels.access import Access
+from octavo.kernels.gemm.layouts.nibble_panels import NibblePanels
+from octavo.kernels.gemm.packing import MatrixLayout
+from octavo.runtime.kernel import Regions
+from octavo.runtime.staging import RunTimeSize
+
+# For each row of a tile, a vector of accumulators for each panel.
+Accumulators: TypeAlias = Sequence[Sequence[Variable]]
+
+_LEAD_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What decides among the microkernels. A size that depends on the inputs is a typical one."""
+
+    activations: Element
+    m: int
+    n: int
+    k: int
+    # The layout of weights that have a scale for each block, and whether the model asks for the
+    # activations to be quantized in blocks too.
+    blocks: NibblePanels | None = None
+    quantizes_activations: bool = False
+    # The channels of the image, if the rows are windows of one.
+    image_channels: int | None = None
+
+
+@dataclass(frozen=True)
+class Operands:
+    """The packed weights, whose strides count bytes and are for the batch axes, and zero points.
+
+    `zero_point` is a number, or has strides for the batch axes and rows. `weight_zero_points` are
+    int32 for the weights as packed, with strides for the batch axes and columns, and are padded to
+    whole panels. They are None if all are zero.
+    """
+
+    weights: Access
+    zero_point: Access | int = 0
+    weight_zero_points: Access | None = None
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The accumulators that stay in registers: `height` rows of `vectors` vectors."""
+
+    height: int
+    vectors: int
+    # Whether to do with fewer heights, which is quicker to compile and costs little on many rows.
+    coarse: bool = False
+    # Whether each vector's panel is from its own part of the columns, rather than the next panel.
+    apart: bool = False
+
+    @classmethod
+    def fitting(cls, target: Target, n: Index) -> Tile:
+        """Take three quarters of the registers, which leaves room for weights and an activation."""
+        widest = max(1, target.registers // 8)
+        panels = ceil_div(n, LANES) if isinstance(n, int) and n else widest
+        vectors = ceil_div(panels, ceil_div(panels, widest))
+        return cls(min(12, target.registers * 3 // 4 // vectors), vectors)
+
+    @property
+    def width(self) -> int:
+        return self.vectors * LANES
+
+    def reach(self, n: Index) -> tuple[Index, int]:
+        """Return how many of the columns a tile may start in, and the step from one to the next."""
+        if self.apart:
+            return ceil_div(n, self.width) * LANES, LANES
+        return n, self.width
+
+    def starts(self, column: Index, n: Index) -> list[Index]:
+        """Return the first column of each vector."""
+        gap = self.reach(n)[0] if self.apart else LANES
+        return [column, *(column + gap * i for i in range(1, self.vectors))]
+
+    @property
+    def heights(self) -> list[int]:
+        """The heights that get code. A last, short tile takes the lowest that covers it."""
+        shorter: tuple[int, ...] = (1, 4, 8) if self.height > 8 else (1, 2, 4)
+        shorter = shorter[1:2] if self.coarse else shorter
+        return [*(height for height in shorter if height < self.height), self.height]
+
+    @property
+    def short(self) -> int:
+        """Tiles up to this height unpack narrow weights as they go. For a block with more rows, a
+        panel is unpacked once."""
+        return max((height for height in self.heights if height <= 2), default=0)
+
+
+@dataclass(frozen=True)
+class Block:
+    """The rows that a task works on, and where it keeps things."""
+
+    b: Builder
+    tile: Tile
+    k: Index
+    # N, while the rows are multiplied. Packing them does not depend on it.
+    n: Index
+    first_row: Index
+    rows: Index
+    scratch: dict[str, Pointer]
+    # The rows, if they are read where they lie instead of being gathered.
+    in_place: Access | None = None
+
+    def row_in_place(self, row: Index) -> Pointer | None:
+        if self.in_place is None:
+            return None
+        return self.in_place.at(self.b.index(row).at_most(self.rows - 1))
+
+    def tile_height(self, top: Index) -> Vec:
+        """Return the lowest of the tile's heights that covers the rows from `top` on."""
+        height, left = self.b.index(self.tile.height), self.b.index(self.rows - top)
+        for shorter in reversed(self.tile.heights[:-1]):
+            height = (left <= shorter).select(shorter, height)
+        return height
+
+    def panel_numbers(self, column: Index) -> list[Index]:
+        """The panels of a tile. Past the last one it repeats, and those results are not used."""
+        last = ceil_div(self.n, LANES) - 1
+        first, *others = (self.b.index(x // LANES) for x in self.tile.starts(column, self.n))
+        return [first, *(number.at_most(last) for number in others)]
+
+    def accumulators(self, top: Index) -> Pointer:
+        """Where the accumulators wait for the epilogue, from row `top` on."""
+        return self.scratch["accumulators"] + top * self.tile.width
+
+    def store(self, top: Index, accumulators: Accumulators) -> None:
+        first = self.accumulators(top)
+        for row, row_accumulators in enumerate(accumulators):
+            for vector, total in enumerate(row_accumulators):
+                (first + (row * self.tile.width + vector * LANES)).store(total.value)
+
+
+@dataclass(frozen=True)
+class Microkernel(ABC):
+    """Packs tiles of activations, and multiplies them by panels of weights into
+    `Block.accumulators`. Subclasses are frozen dataclasses."""
+
+    accumulator: ClassVar[Element]
+    # The layout that plain matrices are packed in. Blocked weights come in `Problem.blocks`.
+    layout: ClassVar[type[MatrixLayout]]
+
+    weights: Access
+
+    @classmethod
+    @abstractmethod
+    def supports(cls, target: Target, problem: Problem) -> bool:
+        """Whether this can do a problem. Of those that can, the first in the list does."""
+
+    @classmethod
+    def of(cls, problem: Problem, operands: Operands) -> Self:
+        return cls(operands.weights)
+
+    @classmethod
+    def tile(cls, target: Target, n: Index) -> Tile:
+        return Tile.fitting(target, n)
+
+    @classmethod
+    def gemv_tile(cls) -> Tile | None:
+        """The tile for a single row, if there is one. Its time goes into reading the weights, and
+        a core reads two streams that lie far apart quicker than it reads one. More gain nothing."""
+        return Tile(height=1, vectors=2, apart=True)
+
+    def compiled_n(self, n: Index) -> Index:
+        """Return N as `multiplier` gets it. Most need only the number of panels, at run time."""
+        whole = round_up(n, LANES)
+        return RunTimeSize(whole, LANES) if isinstance(whole, int) else whole
+
+    def within(self, batch: Sequence[Index]) -> Self:
+        """Return this for one position along the batch axes."""
+        own = {field.name: getattr(self, field.name) for field in fields(self)}
+        return replace(self, **{k: x.within(batch) for k, x in own.items() if type(x) is Access})
+
+    def packing_for(self, matrices: Sequence[tuple[Microkernel, Index]]) -> Microkernel:
+        """Return what packs rows that will meet all of these, each given with its N."""
+        return self
+
+    @abstractmethod
+    def row_bytes(self, k: Index) -> Index:
+        """How much cache a packed row takes."""
+
+    @abstractmethod
+    def regions(self, tile: Tile, rows: Index, k: Index) -> Regions:
+        """The scratch memory for a block of this many rows."""
+
+    @abstractmethod
+    def staging(self, block: Block, top: Index, row: Index) -> Pointer:
+        """Where to gather a row of the tile that starts at row `top` of the block."""
+
+    @abstractmethod
+    def padding(self, block: Block) -> Vec:
+        """The activation that stands for zero."""
+
+    def only_reads(self, k: Index) -> bool:
+        """Whether only `pack_tile` uses a gathered row, and neither writes nor reads past it."""
+        return False
+
+    def pack_tile(self, block: Block, top: Index, height: Index) -> None:
+        """Turn a tile's gathered rows into the form that `multiplier` reads."""
+        return
+
+    @abstractmethod
+    def multiplier(self, block: Block, column: Index) -> Callable[[Index, int], None]:
+        """Return a function of `top` and a height that multiplies one tile by these columns."""
+
+    def height(self, block: Block, top: Index) -> Vec:
+        """Which of the tile's heights to multiply these packed rows at."""
+        return block.tile_height(top)
+
+    def complete(self, block: Block, column: Index) -> None:
+        """Add whatever the tiles have left out of the block's accumulators for these columns."""
+        return
+
+    @classmethod
+    def store_gemv_row(cls, row: Pointer, start: Index, activations: Vec) -> None:
+        """Write activations as `gemv` reads them, from a multiple of their number on. The row has
+        room for twice K, rounded up to 32. Only microkernels of plain matrices have a GEMV."""
+        (row + start).store(activations)
+
+    @classmethod
+    def gemv(
+        cls,
+        row: Pointer,
+        panels: Sequence[Pointer],
+        k: Index,
+        accumulators: Sequence[Variable],
+        prefetcher: Prefetcher | None = None,
+    ) -> None:
+        """Add the products of one row and each panel to its accumulators."""
+        raise NotImplementedError
+
+
+class Prefetcher:
+    """Reads the next panels into cache while these are used, spread evenly over the block's tiles,
+    because the first tile to use weights would otherwise wait for memory while the others do
+    not."""
+
+    def __init__(
+        self,
+        block: Block,
+        panels: Sequence[Pointer],
+        size: Index,
+        bytes_per_step: int,
+        *,
+        in_order: bool = True,
+    ) -> None:
+        """Panels that lie apart have one row, so if they are read `in_order` a short lead will
+        do."""
+        lead = min_size(size, _LEAD_BYTES) if block.tile.apart and in_order else size
+        streams = [x.view(U8) + lead for x in (panels if block.tile.apart else panels[-1:])]
+        self._bytes = bytes_per_step * block.tile.vectors // len(streams)
+        self._pace = self._bytes // block.b.index(ceil_div(block.rows, block.tile.height)) + 1
+        self._streams = [block.b.variable(first.address) for first in streams]
+
+    def step(self, height: int, steps: int = 1) -> None:
+        """A short tile may be its block's only one, and then has to fetch every line by itself."""
+        count = ceil_div(self._bytes * steps, 64 if height <= 2 else 128)
+        stride = ceil_div(self._pace * steps, count)
+        for stream in self._streams * count:
+            Pointer.at(stream.value, U8).prefetch()
+            stream.value += stride
+
+
+def accumulate(
+    steps: Iterable[Index],
+    accumulators: Accumulators,
+    weights: Callable[[Index], Sequence[Vec]],
+    activations: Callable[[Index, int], Vec],
+    multiply_add: Callable[[Vec, Vec, Vec], Vec],
+) -> None:
+    """The inner loop of every microkernel: each activation meets each vector of weights."""
+    for step in steps:
+        vectors = weights(step)
+        for row, row_accumulators in enumerate(accumulators):
+            x = activations(step, row)
+            for total, w in zip(row_accumulators, vectors, strict=True):
+                total.value = multiply_add(total.value, x, w)
+
+
+def quad_at(first: Pointer) -> Vec:
+    """Load four bytes, repeated for each of sixteen columns."""
+    return first.view(I32)[0].splat().view(first.dtype)

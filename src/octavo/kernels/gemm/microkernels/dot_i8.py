@@ -1,0 +1,95 @@
+"""Exact 8-bit GEMM on targets that have a dot product instruction, such as VNNI's or Arm's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from octavo.dtypes.elements import Element
+from octavo.jit.indices import is_constant
+from octavo.jit.memory import Pointer, Variable
+from octavo.jit.targets.target import Target
+from octavo.jit.values import I32, LANES, Index, Vec
+from octavo.kernels.gemm.layouts.byte_panels import STRETCH
+from octavo.kernels.gemm.microkernel import (
+    Accumulators,
+    Block,
+    Prefetcher,
+    Problem,
+    accumulate,
+    quad_at,
+)
+from octavo.kernels.gemm.microkernels.int8 import Int8Microkernel, retyped
+
+
+@dataclass(frozen=True)
+class DotMicrokernel(Int8Microkernel):
+    @classmethod
+    def supports(cls, target: Target, problem: Problem) -> bool:
+        return target.has_dot and super().supports(target, problem)
+
+    @classmethod
+    def activations(cls, target: Target) -> Element:
+        return target.dot_input
+
+    def pack_tile(self, block: Block, top: Index, height: Index) -> None:
+        b, wanted = block.b, block.b.target.dot_input
+        if self.weight_zero_points:  # Otherwise what follows a row meets only weights of zero.
+            for row in b.range(height, nonempty=True):
+                self.complete_row(block, top, row)
+        if self.dtype != wanted:
+            # This may run a stretch into the next tile, which is not gathered yet.
+            first, lanes = self.staging(block, top, 0), 2 * STRETCH
+            for k in b.range(0, height * self.row_bytes(block.k), lanes):
+                (first.view(wanted) + k).store(retyped((first + k).load(lanes), wanted))
+        if self.is_shifted(wanted):
+            for row in b.range(height if self.has_row_zero_points() else 1, nonempty=True):
+                zero_point = retyped(self.row_zero_point(block, top + row), wanted)
+                block.scratch["factors"][top + row] = -zero_point.cast(I32)
+
+    def multiplier(self, block: Block, column: Index) -> Callable[[Index, int], None]:
+        wanted, (panels, prefetcher) = block.b.target.dot_input, self.panels(block, column)
+
+        def multiply(top: Index, height: int) -> None:
+            rows = [self.staging(block, top, row).view(wanted) for row in range(height)]
+            shifted, is_whole = self.is_shifted(wanted), height == block.tile.height
+            accumulators = self.corrections(block, column, top, height, shifted=shifted)
+            quads = block.b.target.dots_unrolled if is_whole else 1
+            rest = block.k % (4 * quads) if quads > 1 else 0
+            _add_products(rows, panels, (0, block.k - rest, quads), accumulators, prefetcher)
+            if not is_constant(rest, 0):
+                _add_products(rows, panels, (block.k - rest, block.k, 1), accumulators, prefetcher)
+            block.store(top, accumulators)
+
+        return multiply
+
+    @classmethod
+    def gemv(
+        cls,
+        row: Pointer,
+        panels: Sequence[Pointer],
+        k: Index,
+        accumulators: Sequence[Variable],
+        prefetcher: Prefetcher | None = None,
+    ) -> None:
+        _add_products([row], panels, (0, k, 1), [accumulators], prefetcher)
+
+
+def _add_products(
+    rows: Sequence[Pointer],
+    panels: Sequence[Pointer],
+    loop: tuple[Index, Index, int],
+    accumulators: Accumulators,
+    prefetcher: Prefetcher | None,
+) -> None:
+    """`loop` is where to start and stop along K, and how many quads to take in a turn."""
+    b, (start, stop, quads) = rows[0].b, loop
+
+    def weights(i: Index) -> list[Vec]:
+        return [(panel + i * LANES).load(4 * LANES) for panel in panels]
+
+    for first in b.range(start, stop, 4 * quads):
+        if prefetcher:
+            prefetcher.step(len(rows), quads)
+        steps = (first + 4 * quad for quad in range(quads))
+        accumulate(steps, accumulators, weights, lambda i, r: quad_at(rows[r] + i), b.target.dot)

@@ -1,0 +1,281 @@
+"""Integer GEMM with 4-bit or 8-bit weights that have a scale for each block of rows."""
+
+from __future__ import annotations
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self
+
+from octavo.jit.math import ROUNDER, fma
+from octavo.jit.memory import Pointer
+from octavo.jit.targets.target import Target
+from octavo.jit.values import F32, I8, I16, I32, LANES, U8, Index, Vec
+from octavo.kernels.gemm.layouts.nibble_panels import NibblePanel, NibblePanels
+from octavo.kernels.gemm.microkernel import (
+    Accumulators,
+    Block,
+    Microkernel,
+    Operands,
+    Prefetcher,
+    Problem,
+    Tile,
+    accumulate,
+    quad_at,
+)
+from octavo.runtime.kernel import Regions
+
+# A block is multiplied in segments of at most this many rows. Sixteen products of 15 and 127 fit
+# in 16 bits, and each 16-bit lane takes half of a segment.
+_SEGMENT = 32
+_SMALLEST = 2.0**-149
+
+
+def _to_int8(x: Vec) -> Vec:
+    if (
+        packed := x.b.target.to_bytes(x, x.b.constant(0, I8, x.lanes), fits_int32=False)
+    ) is not None:
+        return packed.at_least(-127)
+    return (x.at_least(-127.0).at_most(127.0) + ROUNDER).view(I32).cast(I8)
+
+
+@dataclass(frozen=True)
+class BlockedMicrokernel(Microkernel):
+    """Reads `NibblePanels`. N is left out of `blocks`, so that matrices of any width share code."""
+
+    accumulator = F32
+
+    blocks: NibblePanels
+
+    @classmethod
+    def of(cls, problem: Problem, operands: Operands) -> Self:
+        assert problem.blocks
+        return cls(operands.weights, replace(problem.blocks, columns=0))
+
+    def packed_panels(self, block: Block, column: Index) -> list[NibblePanel]:
+        first, size = self.weights.at(), self.blocks.panel_bytes
+        return [NibblePanel(first + i * size, self.blocks) for i in block.panel_numbers(column)]
+
+
+@dataclass(frozen=True)
+class Q4Microkernel(BlockedMicrokernel):
+    """Quantizes each block of each row to int8, takes exact integer products, and scales those.
+
+    A packed tile is `[block][row]`, each a block's integers followed by its scale and its negated
+    sum. Within eight activations the even ones come first, to meet the weights' low halves.
+
+    The halves of an 8-bit weight are two planes, which meet the same activations in turn.
+    """
+
+    @classmethod
+    def supports(cls, target: Target, problem: Problem) -> bool:
+        return problem.blocks is not None and problem.quantizes_activations
+
+    @property
+    def _padded(self) -> int:
+        return self.blocks.blocks * self.blocks.block
+
+    @property
+    def planes(self) -> int:
+        return self.blocks.bits // 4
+
+    def row_bytes(self, k: Index) -> Index:
+        return self.blocks.blocks * (self.blocks.block + 8)
+
+    def regions(self, tile: Tile, rows: Index, k: Index) -> Regions:
+        return {
+            "scales": (F32, self.blocks.blocks + LANES),
+            "gathered": (F32, tile.height * self._padded),
+            "rows": (I8, rows * self.row_bytes(k)),
+            "panels": (U8, tile.vectors * self._padded * self.planes * LANES),
+        }
+
+    def staging(self, block: Block, top: Index, row: Index) -> Pointer:
+        return block.row_in_place(top + row) or block.scratch["gathered"] + row * self._padded
+
+    def only_reads(self, k: Index) -> bool:
+        return self._padded == self.blocks.depth
+
+    def padding(self, block: Block) -> Vec:
+        return block.b.constant(0, F32)
+
+    def entry(self, block: Block, top: Index, number: Index) -> Pointer:
+        """Return a block of a tile's first row. The other rows' follow it."""
+        tile = block.scratch["rows"] + top * self.row_bytes(block.k)
+        return tile + number * (block.tile.height * (self.blocks.block + 8))
+
+    def pack_tile(self, block: Block, top: Index, height: Index) -> None:
+        b, layout, scales = block.b, self.blocks, block.scratch["scales"]
+        # Three short loops overlap far better than one long chain for each block would.
+        for row in b.range(height, nonempty=True):
+            gathered = self.staging(block, top, row)
+            (gathered + layout.depth).fill(self.padding(block), self._padded - layout.depth)
+            for number in b.range(layout.blocks):
+                scales[number] = self._largest(gathered + number * layout.block)
+            for number in b.range(0, layout.blocks, LANES):
+                (scales + number).store((scales + number).load(LANES) / 127.0)
+            for number in b.range(layout.blocks):
+                entry = self.entry(block, top, number) + row * (layout.block + 8)
+                self._quantize(gathered + number * layout.block, scales[number], entry)
+
+    def _largest(self, inputs: Pointer) -> Vec:
+        """Magnitudes order as their bits do, and that way NaN is the largest."""
+        size, lanes = self.blocks.block, min(self.blocks.block, 2 * LANES)
+        largest = inputs.b.variable(inputs.b.constant(0, I32, lanes))
+        for k in inputs.b.range(0, size, lanes):
+            sizes = abs((inputs + k).load(lanes)).view(I32)
+            largest.value = sizes if size == lanes else largest.value.at_least(sizes)
+        return largest.value.reduce(Vec.at_least).view(F32)
+
+    def _quantize(self, inputs: Pointer, scale: Vec, entry: Pointer) -> None:
+        b, size, lanes = inputs.b, self.blocks.block, min(self.blocks.block, 2 * LANES)
+        evens_first = [lane & -8 | (lane & 3) << 1 | lane >> 2 & 1 for lane in range(lanes)]
+        divisor = scale.splat(lanes).at_least(_SMALLEST)
+        total = b.variable(b.constant(0, I16 if size <= 256 else I32, lanes // 2))
+        for k in b.range(0, size, lanes):
+            whole = _to_int8((inputs + k).load(lanes) / divisor)
+            pairs = whole.view(I16)
+            total.value += ((pairs >> 8) + (pairs << 8 >> 8)).cast(total.value.dtype)
+            (entry + k).store(whole.shuffle(evens_first) if self.planes == 1 else whole)
+        middle = 1 if self.blocks.shifted else 2 ** (self.blocks.bits - 1)
+        (entry + size).view(F32)[0] = scale
+        (entry + size).view(I32)[1] = total.value.reduce(Vec.__add__).cast(I32) * -middle
+
+
+class Q4Multiplier(ABC):
+    """Multiplies tiles by some panels, which it first unpacks if there are many rows."""
+
+    def __init__(self, microkernel: Q4Microkernel, block: Block, column: Index) -> None:
+        self._microkernel, self.block, layout = microkernel, block, microkernel.blocks
+        self._segment = min(layout.block, _SEGMENT)
+        self._panels = microkernel.packed_panels(block, column)
+        firsts = [panel.first for panel in self._panels]  # A panel's scales come after its weights.
+        self._prefetcher = Prefetcher(block, firsts, layout.panel_bytes, 80, in_order=False)
+        b, k = block.b, layout.blocks * layout.block
+        self._whole = layout.bits == 8 and self.takes_whole_bytes()
+        self._planes = planes = 1 if self._whole else microkernel.planes
+        size = k * planes * LANES
+        self._unpacked = [block.scratch["panels"] + i * size for i in range(len(firsts))]
+        with b.when(b.index(block.rows) > block.tile.short):
+            for i in b.range(0, 0 if self._whole else k, 8 // planes):
+                for panel, result in zip(self._panels, self._unpacked, strict=True):
+                    for half, weights in enumerate(panel.halves(i)):
+                        (result + (i * planes + 4 * half) * LANES).store(weights)
+
+    def takes_whole_bytes(self) -> bool:
+        """Whether 8-bit weights are multiplied as they are packed, rather than as two planes."""
+        return False
+
+    @abstractmethod
+    def first_value(self, term: Callable[[], Vec]) -> Vec:
+        """Return what a block's accumulators start at. `term` gives the zero points' term, which
+        either this or `last_value` must add."""
+
+    @abstractmethod
+    def last_value(self, accumulator: Vec, term: Callable[[], Vec]) -> Vec:
+        """Return a block's exact sum."""
+
+    @abstractmethod
+    def add_segment(
+        self, accumulators: Accumulators, activations: Pointer, first: Index, plane: int
+    ) -> None:
+        """Add a tile's integer products over the segment that starts at row `first`."""
+
+    def multiply(self, top: Index, height: int) -> None:
+        block, b, layout, panels = self.block, self.block.b, self._microkernel.blocks, self._panels
+        places = list(itertools.product(range(height), range(len(panels))))
+        first = block.accumulators(top)
+        sums = {(r, i): first + (r * block.tile.width + i * LANES) for r, i in places}
+        for total in sums.values():
+            total.store(b.constant(0, F32, LANES))
+        for number in b.range(layout.blocks):
+            entry = self._microkernel.entry(block, top, number)
+            tails = [entry + (row * (layout.block + 8) + layout.block) for row in range(height)]
+            terms = [[partial(self._term, tail, p, number) for p in panels] for tail in tails]
+            accumulators = [[b.variable(self.first_value(term)) for term in row] for row in terms]
+            for start in b.range(0, layout.block, self._segment):
+                for plane in range(self._planes):
+                    self.add_segment(
+                        accumulators, entry + start, number * layout.block + start, plane
+                    )
+            scales = [panel.scales(number) for panel in panels]
+            for (row, i), total in sums.items():
+                exact = self.last_value(accumulators[row][i].value, terms[row][i])
+                factor = tails[row].view(F32)[0] * scales[i]
+                total.store(fma(exact.cast(F32), factor, total.load(LANES)))
+
+    def add_products(
+        self,
+        accumulators: Accumulators,
+        activations: Pointer,
+        first: Index,
+        plane: int,
+        add: Callable[[Vec, Vec, Vec], Vec],
+        *,
+        unrolled: bool = False,
+    ) -> None:
+        """Go through a segment with `add`, which takes an accumulator, weights and activations."""
+        height, pitch = len(accumulators), self._microkernel.blocks.block + 8
+        is_short = height <= self.block.tile.short
+        later = (range if unrolled or is_short else self.block.b.range)(4, self._segment, 4)
+        self._prefetcher.step(height, self._segment // 8)
+        # The first step stands apart, so that nothing is added to zero.
+        accumulate(
+            itertools.chain([0], later),
+            accumulators,
+            lambda i: self._weights(first, i, plane, packed=is_short),
+            lambda i, row: quad_at(activations + i + row * pitch),
+            lambda total, x, w: add(total, w, x),
+        )
+
+    def _term(self, tail: Pointer, panel: NibblePanel, number: Index) -> Vec:
+        """Return what the weights' zero points add to a row in one block."""
+        negated_sum, shifted = tail.view(I32)[1].splat(), self._microkernel.blocks.shifted
+        return negated_sum * panel.zero_points(number) if shifted else negated_sum
+
+    def _weights(self, first: Index, i: Index, plane: int, *, packed: bool) -> list[Vec]:
+        if self._whole:
+            return [panel.word(first + i) for panel in self._panels]
+        if not packed:
+            quad = ((first + i) * self._planes + 4 * plane) * LANES
+            return [(panel + quad).load(4 * LANES) for panel in self._unpacked]
+        assert isinstance(i, int)
+        word, half = (i, plane) if self._planes > 1 else (i & -8, i >> 2 & 1)
+        return [panel.halves(first + word)[half] for panel in self._panels]
+
+
+@dataclass(frozen=True)
+class Q4DotMicrokernel(Q4Microkernel):
+    @classmethod
+    def supports(cls, target: Target, problem: Problem) -> bool:
+        return target.has_dot and super().supports(target, problem)
+
+    def multiplier(self, block: Block, column: Index) -> Callable[[Index, int], None]:
+        return _DotMultiplier(self, block, column).multiply
+
+
+class _DotMultiplier(Q4Multiplier):
+    """A dot product adds the zero points' terms for free, if its accumulators start from them."""
+
+    def takes_whole_bytes(self) -> bool:
+        return self.block.b.target.dot_input == U8
+
+    def first_value(self, term: Callable[[], Vec]) -> Vec:
+        return term()
+
+    def last_value(self, accumulator: Vec, term: Callable[[], Vec]) -> Vec:
+        return accumulator
+
+    def add_segment(
+        self, accumulators: Accumulators, activations: Pointer, first: Index, plane: int
+    ) -> None:
+        b = self.block.b
+        if not plane:
+            self.add_products(accumulators, activations, first, plane, b.target.dot)
+            return
+        high = [[b.variable(b.constant(0, I32, LANES)) for _ in row] for row in accumulators]
+        self.add_products(high, activations, first, plane, b.target.dot)
+        for total, part in zip(itertools.chain(*accumulators), itertools.chain(*high), strict=True):
+            total.value += part.value << 4

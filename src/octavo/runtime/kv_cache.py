@@ -1,0 +1,131 @@
+"""Let a key-value cache that is fed back from the previous run grow in place.
+
+A cache is an output that is an input with rows added. At first it is an ordinary array. Once a run
+is fed an array that an earlier one returned, the outputs become read-only views of storage with
+spare capacity, and a run that is fed all those views only writes its new rows after theirs. Rows
+that a view covers are never written again, and each set of views is continued at most once.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from operator import is_
+from typing import NamedTuple
+
+import numpy as np
+
+from octavo.dtypes.elements import Array
+from octavo.errors import InvalidIndexError
+from octavo.runtime.binding import Binding, allocate_outputs, picker
+from octavo.runtime.executor import Executor
+from octavo.runtime.plan import Plan
+from octavo.runtime.pool import aligned
+
+ROWS_AXIS = 2
+
+
+class _Storage:
+    """`capacity` rows for each cache. Caches of one type are a stack, to be cut at once."""
+
+    def __init__(self, binding: Binding, stacks: Sequence[Sequence[int]], capacity: int) -> None:
+        self.capacity = capacity
+        self.arrays: list[Array] = []
+        self._read_only: list[Array] = []
+        for outputs in stacks:
+            (*outer, _, width), dtype = binding.outputs[outputs[0]]
+            shape = (len(outputs), *outer, capacity, width)
+            memory = aligned(math.prod(shape) * dtype.itemsize)
+            self.arrays.extend(memory.view(dtype).reshape(shape))
+            # NumPy lets a view be made writeable again, unless its buffer is read-only.
+            self._read_only.append(np.frombuffer(memory.data.toreadonly(), dtype).reshape(shape))
+
+    def views(self, length: int) -> list[Array]:
+        views: list[Array] = []
+        for stack in self._read_only:
+            views.extend(stack[..., :length, :])
+        return views
+
+
+class _Returned(NamedTuple):
+    """Lasts as long as the first cache of a run does. Ordinary arrays have no storage or
+    `others`."""
+
+    first: weakref.ref[Array]
+    others: Sequence[Array]
+    storage: _Storage | None
+
+
+class KVCacheExecutor(Executor):
+    """Runs a plan that has `caches`."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        constants: Sequence[Array],
+        functions: Sequence[Callable[..., Sequence[Array]]],
+        threads: int,
+    ) -> None:
+        super().__init__(plan, constants, functions, threads)
+        self._returned: dict[int, _Returned] = {}
+        by_type = defaultdict(list)
+        for past, present in plan.caches:
+            by_type[plan.outputs[present]].append((past, present))
+        self._stacks = [[present for _, present in pairs] for pairs in by_type.values()]
+        pasts, presents = zip(*(pair for pairs in by_type.values() for pair in pairs), strict=True)
+        self._first_past, self._first_present = pasts[0], presents[0]
+        self._inputs = _Ends(pasts, len(plan.inputs))
+        self._outputs = _Ends(presents, len(plan.outputs))
+
+    def run(
+        self, binding: Binding, inputs: Sequence[Array], outputs: list[Array] | None = None
+    ) -> list[Array]:
+        earlier = self._returned.pop(id(inputs[self._first_past]), None)
+        if earlier is None or outputs:
+            outputs = super().run(binding, inputs, outputs)
+            self._remember(outputs[self._first_present], (), None)
+            return outputs
+        length = binding.outputs[self._first_present][0][ROWS_AXIS]
+        if (storage := earlier.storage) and length <= storage.capacity:
+            first, *others = self._inputs.caches(inputs)
+            if all(map(is_, others, earlier.others)):
+                rest = self._inputs.others(inputs)
+                spare = storage.capacity - first.shape[ROWS_AXIS]
+                try:
+                    return self._run_in(
+                        storage, binding, self._inputs.join(storage.arrays, rest), spare
+                    )
+                except InvalidIndexError:
+                    pass  # The kernel will not overwrite a past row, as a padded batch asks it to.
+        storage = _Storage(binding, self._stacks, length + max(64, length // 2))
+        return self._run_in(storage, binding, inputs, 0)
+
+    def _run_in(
+        self, storage: _Storage, binding: Binding, inputs: Sequence[Array], spare_in: int
+    ) -> list[Array]:
+        length = binding.outputs[self._first_present][0][ROWS_AXIS]
+        resized = self.bindings.with_spare_rows(binding, (spare_in, storage.capacity - length))
+        others = allocate_outputs(self._outputs.others(binding.outputs))
+        views = storage.views(length)
+        self.launch(resized, (*inputs, *self._outputs.join(storage.arrays, others)))
+        self._remember(views[0], views[1:], storage)
+        return [*self._outputs.join(views, others)]
+
+    def _remember(self, first: Array, others: Sequence[Array], storage: _Storage | None) -> None:
+        returned, key = self._returned, id(first)
+        watched = weakref.ref(first, lambda _: returned.pop(key, None))
+        returned[key] = _Returned(watched, others, storage)
+
+
+class _Ends:
+    """Splits a plan's inputs, or its outputs, into the caches and the others."""
+
+    def __init__(self, caches: Sequence[int], count: int) -> None:
+        others = sorted(set(range(count)).difference(caches))
+        self.caches, self.others = picker(caches), picker(others)
+        self._in_order = picker(np.argsort([*caches, *others]).tolist())
+
+    def join(self, caches: Sequence[Array], others: Sequence[Array]) -> tuple[Array, ...]:
+        return self._in_order([*caches, *others])
