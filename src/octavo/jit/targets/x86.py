@@ -1,4 +1,4 @@
-"""x86-64: AVX2, and the two encodings of VNNI."""
+"""x86-64: AVX2 and AVX-512, each with and without VNNI."""
 
 from __future__ import annotations
 
@@ -71,16 +71,20 @@ class Avx2(Target):
         """Both products and then both sums, in the order written: Zen's pipes fill best that way,
         and LLVM would otherwise regroup an unrolled loop until its accumulators no longer fit."""
         from octavo.jit.targets import host_architecture
-        from octavo.jit.values import join
 
         if total.is_zero:
             return products
         # llvmlite has only the host's assembler, and one register has no order to keep.
         if host_architecture() != self.architecture or total.lanes * total.dtype.itemsize < 64:
             return total + products
-        add, half = "vpaddw" if total.dtype == _I16 else "vpaddd", total.lanes // 2
+        return self.add_whole_vector("vpaddw" if total.dtype == _I16 else "vpaddd", total, products)
+
+    def add_whole_vector(self, instruction: str, total: Vec, products: Vec) -> Vec:
+        from octavo.jit.values import join
+
+        half = total.lanes // 2
         totals, terms = ([x[:half], x[half:]] for x in (total, products))
-        text = f"{add} $2, $0, $0; {add} $3, $1, $1"
+        text = f"{instruction} $2, $0, $0; {instruction} $3, $1, $1"
         return join(total.b.assembly(text, "=&x,=&x,x,x,0,1", totals, terms))
 
     def to_bytes(self, x: Vec, zero_point: Vec, *, fits_int32: bool) -> Vec | None:
@@ -102,13 +106,14 @@ class AvxVnni(Avx2):
         return self.in_pieces("llvm.x86.avx512.vpdpbusd.256", 32, _I32, total, x, y)
 
 
-class Avx512Vnni(Avx2):
-    name = "avx512vnni"
+class Avx512(Avx2):
+    """Skylake servers, which multiply bytes as AVX2 does, in registers twice as wide."""
+
+    name = "avx512"
     cpu = "x86-64-v4"
-    features = (*Avx2.features, *(f"avx512{x}" for x in ("f", "bw", "cd", "dq", "vl", "vnni")))
+    features = (*Avx2.features, *(f"avx512{x}" for x in ("f", "bw", "cd", "dq", "vl")))
     registers = 32
     masked_sizes = (1, 2, 4, 8)
-    has_dot = True
 
     def to_bytes(self, x: Vec, zero_point: Vec, *, fits_int32: bool) -> Vec | None:
         """Two or four vectors pack as they do on AVX2. One narrows in a single instruction."""
@@ -128,11 +133,27 @@ class Avx512Vnni(Avx2):
         packed = apply(pack, 64, dtype, words[:32], words[-32:])
         return packed.view(_I32).shuffle([(i & 3) << 2 | i >> 2 for i in range(fours)]).view(dtype)
 
-    def dot(self, total: Vec, x: Vec, y: Vec) -> Vec:
-        return self.in_pieces("llvm.x86.avx512.vpdpbusd.512", 64, _I32, total, x, y)
-
     def pair_sums(self, x: Vec, y: Vec) -> Vec:
+        if x.lanes < 32:
+            return super().pair_sums(x, y)
         return self.in_pieces("llvm.x86.avx512.pmaddw.d.512", 64, _I32, x, y)
+
+    def pair_products(self, x: Vec, y: Vec) -> Vec:
+        if x.lanes < 64:
+            return super().pair_products(x, y)
+        return self.in_pieces("llvm.x86.avx512.pmaddubs.w.512", 64, _I16, x, y)
+
+    def add_whole_vector(self, instruction: str, total: Vec, products: Vec) -> Vec:
+        return total.b.assembly(f"{instruction} $1, $0, $0", "=v,v,0", [total], [products])[0]
 
     def byte_shuffle(self) -> Callable[[Vec, Vec], Vec] | None:
         return partial(self.in_pieces, "llvm.x86.avx512.pshuf.b.512", 64, _U8)
+
+
+class Avx512Vnni(Avx512):
+    name = "avx512vnni"
+    features = (*Avx512.features, "avx512vnni")
+    has_dot = True
+
+    def dot(self, total: Vec, x: Vec, y: Vec) -> Vec:
+        return self.in_pieces("llvm.x86.avx512.vpdpbusd.512", 64, _I32, total, x, y)
