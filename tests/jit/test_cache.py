@@ -64,7 +64,11 @@ def test_without_a_home_nothing_is_written_to_the_working_folder(tmp_path, monke
 
 
 def test_processors_share_a_folder_but_no_entry(folder, model):
-    assert len({cache.key_of("", target) for target in targets.TARGETS.values()}) == 5
+    assert (
+        len({cache.key_of("", target) for target in targets.TARGETS.values()})
+        == len(targets.TARGETS)
+        > 5
+    )
     assert processes.run(SERVE, model, OCTAVO_TARGET="generic") != f"{RESULT} 0"
     command = "from octavo.cli import main; main(['warm', sys.argv[1], '--target', 'all'])"
     assert "neondot" in processes.run(command, model)

@@ -11,7 +11,7 @@ from support.targets import renamed
 from octavo.jit import compile as compiling
 from octavo.jit.targets import TARGETS
 
-VECTOR_TARGETS = ["avx512vnni", "avxvnni", "avx2", "neondot"]
+VECTOR_TARGETS = ["avx512vnni", "avxvnni", "avx512", "avx2", "neondot"]
 STACK_VECTOR = re.compile(r"[xyz]mm.*\(%rsp|\(%rsp.*[xyz]mm|\bq\d+, .*\[sp")
 
 
@@ -41,6 +41,7 @@ def test_kernels_call_no_library(name):
             )
         ),
         ("float product", "avx512vnni", "vfmadd.*zmm", 24),
+        ("float product", "avx512", "vfmadd.*zmm", 24),
         ("float product", "avx2", "vfmadd.*ymm", 12),
         ("float product", "neondot", "fmla", 24),
     ],
@@ -61,7 +62,8 @@ def test_a_whole_tile_stays_in_registers(family, name, instruction, accumulators
 
 
 @pytest.mark.parametrize(
-    ("name", "foreign"), [("avx2", r"zmm|%k\d|vpdp"), ("avxvnni", r"zmm|%k\d|\n\tvpdp")]
+    ("name", "foreign"),
+    [("avx512", "vpdp"), ("avx2", r"zmm|%k\d|vpdp"), ("avxvnni", r"zmm|%k\d|\n\tvpdp")],
 )
 def test_no_newer_instruction_leaks_in(name, foreign):
     assert [family for family in FAMILIES if re.search(foreign, code(family, name))] == []
