@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from octavo.graph.nodes import Graph, Node, Value, nodes_behind
+from octavo.graph.nodes import Graph, Node, Value, topological_order
 
 
 def graphs_in(graph: Graph) -> Iterator[Graph]:
@@ -56,7 +56,7 @@ def copy_graph(graph: Graph, replacements: Mapping[Value, Value]) -> Graph:
         if (new := replacements.get(old)) is None:
             return
         is_fresh = new not in copies and not new.is_constant
-        for node in nodes_behind([new], copies):
+        for node in topological_order([new], copies):
             copy(node)
         copies[old] = copies.get(new, new)
         if is_fresh:
