@@ -1,8 +1,8 @@
 """The time to a first result in a new process with a warm code cache, and the memory that four
 processes share. Linux only.
 
-"start" is importing (NumPy too), opening and one run. "open" is opening the ONNX file and one run,
-after the imports. Times are the lowest of several turns, in ms. Python's bytecode is cached, as it
+Each time is of importing (NumPy too), opening and one run, where octavo opens a packed file or the
+ONNX file. Times are the lowest of several turns, in ms. Python's bytecode is cached, as it
 is for an installed package. "weights" is the proportional set size of the mapped file, summed over
 four serving processes, as a multiple of the file's size.
 """
@@ -35,8 +35,6 @@ start = time.perf_counter()
 import numpy
 module = __import__(engine)
 module.InferenceSession
-if engine == "octavo" and model.endswith(".onnx"):
-    import octavo.formats.onnx_reader
 imported = time.perf_counter()
 options = module.SessionOptions()
 options.intra_op_num_threads, options.log_severity_level = int(threads), 4
@@ -80,7 +78,7 @@ def compare(folder: Path, label: str, packed: Path, threads: int, turns: int) ->
     rounds = [[milliseconds(*job, feeds, threads) for job in jobs] for _ in range(1 + turns)][1:]
     peer, ours, from_onnx = zip(*rounds, strict=True)
     start = [min(map(sum, times)) for times in (peer, ours)]
-    opening = [min(sum(parts[1:]) for parts in times) for times in (peer, from_onnx)]
+    opening = [min(map(sum, times)) for times in (peer, from_onnx)]
     (_, theirs), (weights, total) = (shared_megabytes(*job, feeds) for job in jobs[:2])
     print(
         f"{folder.name + '/' + label:26}",
@@ -94,7 +92,7 @@ def main() -> None:
     parser = parser_for(__doc__, WORKLOADS)
     parser.add_argument("--turns", type=int, default=7)
     args = parser.parse_args()
-    print(f"{'onnxruntime / octavo':26}{'start':>13}{'ratio':>7}{'open':>14}{'ratio':>6}", end="")
+    print(f"{'onnxruntime / octavo':26}{'packed':>13}{'ratio':>7}{'onnx':>14}{'ratio':>6}", end="")
     print(f"{'weights':>9}{'PSS of four, MB':>17}")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

@@ -141,7 +141,7 @@ def _print_reasons(steps: Sequence[StepReport]) -> None:
     for step in steps:
         if step.reason:
             place = "In float" if step.is_native else "In NumPy"
-            reasons = sections.setdefault("Delegated" if step.delegated else place, {})
+            reasons = sections.setdefault(place, {})
             reasons.setdefault(step.reason, []).append(step.name)
     for title, reasons in sections.items():
         say()

@@ -2,7 +2,6 @@
 
 import hashlib
 import time
-from collections.abc import Iterable
 
 from octavo.files import FilePath, Stamp, stamp_of
 from octavo.jit import cache
@@ -28,13 +27,13 @@ def settled_stamp(path: FilePath) -> Stamp | None:
     return stamp if wait <= _TICK else None
 
 
-def recall(question: str, stamps: Iterable[Stamp]) -> bytes | None:
-    return cache.read(_key(question, stamps))
+def recall(question: str, stamp: Stamp) -> bytes | None:
+    return cache.read(_key(question, stamp))
 
 
-def remember(question: str, stamps: Iterable[Stamp], answer: bytes) -> None:
-    cache.write(_key(question, stamps), answer)
+def remember(question: str, stamp: Stamp, answer: bytes) -> None:
+    cache.write(_key(question, stamp), answer)
 
 
-def _key(question: str, stamps: Iterable[Stamp]) -> str:
-    return hashlib.sha256(repr((question, *map(tuple, stamps))).encode()).hexdigest()[:32]
+def _key(question: str, stamp: Stamp) -> str:
+    return hashlib.sha256(repr((question, *stamp)).encode()).hexdigest()[:32]

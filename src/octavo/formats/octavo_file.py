@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cache, partial
@@ -16,6 +16,7 @@ from octavo.files import FilePath, Stamp
 from octavo.formats import file_facts
 from octavo.formats.container import (
     Container,
+    Entry,
     compact_json,
     dump_container,
     is_shape,
@@ -50,7 +51,10 @@ class Identity(NamedTuple):
 
 def identify(model: Model) -> Identity:
     """Return the identity of a model that did not come from one of these files."""
-    description, arrays, values = _described(model)
+    return identity_of(*describe(model))
+
+
+def identity_of(description: Any, arrays: Mapping[str, Array], values: list[Value]) -> Identity:
     types = [(name_of(array.dtype), array.shape) for array in arrays.values()]
     text = compact_json([description, types]).encode()
     return Identity(_digest([text, *map(stored_bytes, arrays.values())]), values)
@@ -60,7 +64,7 @@ def dump_octavo(model: Model, file: BinaryIO) -> None:
     """Write a model. Each weight that has been packed is stored that way."""
     from octavo.ops.upgrade.rewrites import NEWEST_OPSET
 
-    description, arrays, _ = _described(model)
+    description, arrays, _ = describe(model)
     metadata = {
         _VERSION_KEY: str(VERSION),
         _MODEL_KEY: compact_json({"opset": NEWEST_OPSET, **description}),
@@ -87,7 +91,7 @@ def read_octavo(source: FilePath | bytes) -> tuple[Model, Identity]:
         if version < 1 or not _matches_checksum(container, digest, stamp):
             raise ValueError("it does not match its checksum; download or pack it again")
         description = container.metadata[_MODEL_KEY]
-        model, values = _model(json.loads(description), container)
+        model, values = build_model(json.loads(description), container.entries)
     if mapped:
         mapped.is_intact = partial(_is_intact, digest)
 
@@ -108,12 +112,12 @@ def read_octavo(source: FilePath | bytes) -> tuple[Model, Identity]:
 def _matches_checksum(container: Container, header_digest: str, stamp: Stamp | None) -> bool:
     """Hash the weights, unless a file with this settled stamp has passed before."""
     question = f"intact {header_digest}"
-    if stamp and file_facts.recall(question, [stamp]):
+    if stamp and file_facts.recall(question, stamp):
         return True
     stored = (entry.data for entry in container.entries.values())
     matches = _digest(stored) == container.metadata[_DIGEST_KEY]
     if stamp and matches:
-        file_facts.remember(question, [stamp], b"yes")
+        file_facts.remember(question, stamp, b"yes")
     return matches
 
 
@@ -146,7 +150,8 @@ def _damaged(label: str) -> Iterator[None]:
         raise InvalidModelError(f"{label} is damaged: it nests too deeply") from error
 
 
-def _described(model: Model) -> tuple[dict[str, Any], dict[str, Array], list[Value]]:
+def describe(model: Model) -> tuple[dict[str, Any], dict[str, Array], list[Value]]:
+    """Return a model as JSON, the arrays that it names, and the values that it numbers."""
     arrays: dict[str, Array] = {}
     names: dict[Any, str] = {}
 
@@ -191,8 +196,11 @@ def _source_record(source: Source, encoder: Encoder) -> dict[str, Any]:
     return {"value": number, "dtype": dtype, "shape": shape, "moves": source.moves}
 
 
-def _model(description: dict[str, Any], container: Container) -> tuple[Model, list[Value]]:
-    values, entries = list(map(Value, description["values"])), container.entries
+def build_model(
+    description: dict[str, Any], entries: Mapping[str, Entry]
+) -> tuple[Model, list[Value]]:
+    """Undo `describe`."""
+    values = list(map(Value, description["values"]))
     for number, name in description["constants"]:
         value, entry = values[number], entries[name]
         value.type = TensorType(element(entry.dtype), entry.shape)

@@ -1,16 +1,18 @@
 """The files that hold an ONNX model's external data."""
 
 import os
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
 from octavo.dtypes.elements import Array
 from octavo.errors import InvalidModelError
 from octavo.files import Stamp, opened, refuse_change, refuse_pointer, stamp_of
+from octavo.formats.file_facts import settled_stamp
 
 # huggingface_hub marks the folder in which all the repositories of a cache share their files.
 _SHARED_BLOBS_MARKER = ".huggingface-shared-blobs"
@@ -23,6 +25,14 @@ def read_bytes(file: BinaryIO, count: int, label: str) -> Array:
     return buffer
 
 
+class Place(NamedTuple):
+    """Where a tensor's bytes are: in an external data file, or with no `location` in the model."""
+
+    location: str | None
+    offset: int
+    length: int
+
+
 class ModelFiles:
     """The files that one model is read from: its own, if it has a `path`, and its external data.
 
@@ -33,13 +43,26 @@ class ModelFiles:
     def __init__(self, path: Path | None = None, folder: Path | None = None) -> None:
         self.path, self.folder = path, path.parent if path else folder
         self.stamps: dict[Path, Stamp] = {}
-        self._found: dict[str, Path] = {}
+        self._by_name: dict[Path, Stamp] = {}  # A link may come to lead elsewhere.
+        self.found: dict[str, Path] = {}
+        self.is_settled = True  # Whether any change to the external data will change its stamps.
+        self._places: dict[int, tuple[weakref.ref[Array], Place]] = {}
+
+    def trace(self, array: Array, place: Place | None) -> None:
+        """Note where an array was read from, without keeping it alive."""
+        if place:
+            self._places[id(array)] = weakref.ref(array), place
+
+    def place_of(self, array: Array) -> Place | None:
+        traced = self._places.get(id(array))
+        return traced[1] if traced and traced[0]() is array else None
 
     @contextmanager
     def opened(self, path: Path, role: str) -> Iterator[BinaryIO]:
         with opened(path, role) as file:
             stamp = stamp_of(file.fileno())
             refuse_change(self.stamps.setdefault(path.resolve(), stamp), stamp, f'{role} "{path}"')
+            refuse_change(self._by_name.setdefault(path, stamp), stamp, f'{role} "{path}"')
             yield file
 
     def read(self, fields: Mapping[str, str], needed: int, name: str) -> Array:
@@ -63,7 +86,9 @@ class ModelFiles:
                     f"but the file has {size:,}; download or copy it again"
                 )
             file.seek(offset)
-            return read_bytes(file, needed, label)
+            contents = read_bytes(file, needed, label)
+        self.trace(contents, Place(fields.get("location", ""), offset, needed))
+        return contents
 
     def find(self, fields: Mapping[str, str], name: str) -> Path:
         """Return the file that a tensor names, unless that lets a model read unrelated files."""
@@ -72,12 +97,13 @@ class ModelFiles:
                 f"{_label(fields, name)} cannot be found from a model in memory; "
                 "open the model by its path"
             )
-        if (location := fields.get("location", "")) not in self._found:
+        if (location := fields.get("location", "")) not in self.found:
             try:
-                self._found[location] = _inside(self.folder, self.path, Path(location))
+                self.found[location] = _inside(self.folder, self.path, Path(location))
             except (ValueError, TypeError, RuntimeError, OSError) as error:
                 raise InvalidModelError(f"{_label(fields, name)} is refused: {error}") from error
-        return self._found[location]
+            self.is_settled &= settled_stamp(self.found[location]) is not None
+        return self.found[location]
 
 
 def _label(fields: Mapping[str, str], name: str) -> str:

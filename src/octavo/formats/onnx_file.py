@@ -11,16 +11,15 @@ from pathlib import Path
 from typing import BinaryIO
 
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-from onnx import GraphProto, ModelProto, TensorProto
 
 from octavo.dtypes.elements import Array
 from octavo.errors import InvalidModelError, UnsupportedError
 from octavo.files import refuse_pointer
-from octavo.formats.onnx_external import ModelFiles, read_bytes
+from octavo.formats.onnx_external import ModelFiles, Place, read_bytes
+from octavo.formats.onnx_protobuf import GraphProto, ModelProto, TensorProto
+from octavo.formats.onnx_wire import DELIMITED, FIXED_WIDTHS, VARINT
 
 LARGE_BYTES = 1024
-_VARINT, _DELIMITED = 0, 2
-_FIXED_WIDTHS = {1: 8, 5: 4}
 _ORT_IDENTIFIER = b"ORTM"  # A FlatBuffers file has it after the offset of its root.
 _MODEL_FIELDS = ModelProto.DESCRIPTOR.fields_by_number
 
@@ -28,9 +27,9 @@ _MODEL_FIELDS = ModelProto.DESCRIPTOR.fields_by_number
 def parse(source: Path | bytes, files: ModelFiles) -> tuple[ModelProto, dict[int, Array]]:
     """Return the model, and by position the bytes that were taken out of its initializers."""
     if isinstance(source, bytes):
-        return _Splitter(io.BytesIO(source), "the model").split()
+        return _Splitter(io.BytesIO(source), "the model", files).split()
     with files.opened(source, "the model file") as file:
-        return _Splitter(file, f'"{source}"').split()
+        return _Splitter(file, f'"{source}"', files).split()
 
 
 def locate(source: Path | bytes, files: ModelFiles) -> ModelProto:
@@ -42,7 +41,7 @@ def locate(source: Path | bytes, files: ModelFiles) -> ModelProto:
             model.graph.initializer[position].raw_data = weights.pop(position).tobytes()
         return model
     with files.opened(source, "the model file") as file:
-        locator = _Locator(file, f'"{source}"')
+        locator = _Locator(file, f'"{source}"', files)
         model, _ = locator.split()
     for position, (offset, length) in locator.places.items():
         tensor = model.graph.initializer[position]
@@ -60,12 +59,12 @@ def place_externally(tensor: TensorProto, location: str, offset: int, length: in
 
 def field_header(number: int, length: int) -> bytes:
     """Return what comes before the contents of a field of bytes, or of a message."""
-    return _encoded(number * 8 + _DELIMITED) + _encoded(length)
+    return _encoded(number * 8 + DELIMITED) + _encoded(length)
 
 
 class _Splitter:
-    def __init__(self, file: BinaryIO, label: str) -> None:
-        self.file = file
+    def __init__(self, file: BinaryIO, label: str, files: ModelFiles) -> None:
+        self.file, self.files = file, files
         self.label = label
         self.size = file.seek(0, os.SEEK_END)
         self.weights: dict[int, Array] = {}
@@ -104,7 +103,9 @@ class _Splitter:
         return self.rewrite(end, TensorProto.RAW_DATA_FIELD_NUMBER, self.raw_data)
 
     def raw_data(self, end: int) -> bytes:
-        self.weights[self.position] = read_bytes(self.file, end - self.file.tell(), self.label)
+        place = Place(None, self.file.tell(), end - self.file.tell())
+        self.weights[self.position] = read_bytes(self.file, place.length, self.label)
+        self.files.trace(self.weights[self.position], place)
         return b""
 
     def rewrite(self, end: int, number: int, replace: Callable[[int], bytes]) -> bytes:
@@ -114,18 +115,18 @@ class _Splitter:
             key = self.varint()
             parts.append(_encoded(key))
             field, kind = divmod(key, 8)
-            if kind == _VARINT:
+            if kind == VARINT:
                 parts.append(_encoded(self.varint()))
                 continue
-            if kind != _DELIMITED and kind not in _FIXED_WIDTHS:
+            if kind != DELIMITED and kind not in FIXED_WIDTHS:
                 raise self.malformed()
-            length = self.varint() if kind == _DELIMITED else _FIXED_WIDTHS[kind]
+            length = self.varint() if kind == DELIMITED else FIXED_WIDTHS[kind]
             stop = self.file.tell() + length
             if stop > end:
                 raise self.truncated() if replace == self.graph else self.malformed()
-            wanted = kind == _DELIMITED and field == number
+            wanted = kind == DELIMITED and field == number
             contents = replace(stop) if wanted else self.file.read(length)
-            parts += [_encoded(len(contents)), contents] if kind == _DELIMITED else [contents]
+            parts += [_encoded(len(contents)), contents] if kind == DELIMITED else [contents]
         if self.file.tell() != end:
             raise self.malformed()
         return b"".join(parts)
@@ -151,8 +152,8 @@ class _Splitter:
 
 
 class _Locator(_Splitter):
-    def __init__(self, file: BinaryIO, label: str) -> None:
-        super().__init__(file, label)
+    def __init__(self, file: BinaryIO, label: str, files: ModelFiles) -> None:
+        super().__init__(file, label, files)
         self.places: dict[int, tuple[int, int]] = {}
 
     def raw_data(self, end: int) -> bytes:

@@ -8,16 +8,6 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from onnx import (
-    AttributeProto,
-    FunctionProto,
-    GraphProto,
-    ModelProto,
-    NodeProto,
-    OperatorSetIdProto,
-    defs,
-    helper,
-)
 
 from octavo.dtypes.elements import Array
 from octavo.errors import InvalidModelError, UnsupportedError
@@ -26,6 +16,15 @@ from octavo.formats.onnx_external import ModelFiles
 from octavo.formats.onnx_lengths import LENGTH_INPUTS, as_size
 from octavo.formats.onnx_order import check_expansion, check_size, functions_of, in_order
 from octavo.formats.onnx_ports import describe_type, empty_stack
+from octavo.formats.onnx_protobuf import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    OperatorSetIdProto,
+)
+from octavo.formats.onnx_schemas import check_against_schema, is_usual
 from octavo.formats.onnx_tensors import read_sparse, read_tensor
 from octavo.graph.model import check_depth
 from octavo.graph.nodes import Graph, Node, Value, constant
@@ -124,9 +123,23 @@ class GraphReader:
         given = _given_attributes(proto, scope)
         if function := self.functions.get((proto.domain, proto.op_type, proto.overload)):
             return self.inline(function, proto, inputs, given, scope)
-        schema = _schema(proto.op_type, version, domain)
-        if schema:
-            _check_against_schema(proto, given, schema)
+        if not is_usual(proto):
+            check_against_schema(proto, given, domain, version)
+        try:
+            return self.operator(key, version, proto, inputs, given, scope)
+        except Exception:
+            check_against_schema(proto, given, domain, version)  # It knows the cause best.
+            raise
+
+    def operator(
+        self,
+        key: str,
+        version: int,
+        proto: NodeProto,
+        inputs: list[Value | None],
+        given: Mapping[str, AttributeProto],
+        scope: Scope,
+    ) -> Sequence[Value]:
         if key == "Constant":
             return [self.constant(given)]
         attributes = self.attributes(given, inputs, scope)
@@ -202,10 +215,14 @@ class GraphReader:
 
     def plain(self, attribute: AttributeProto) -> Any:
         match attribute.type:
-            case AttributeProto.INT | AttributeProto.FLOAT:
-                return helper.get_attribute_value(attribute)
-            case AttributeProto.INTS | AttributeProto.FLOATS:
-                return tuple(helper.get_attribute_value(attribute))
+            case AttributeProto.INT:
+                return attribute.i
+            case AttributeProto.FLOAT:
+                return attribute.f
+            case AttributeProto.INTS:
+                return tuple(attribute.ints)
+            case AttributeProto.FLOATS:
+                return tuple(attribute.floats)
             case AttributeProto.STRING:
                 return attribute.s.decode()
             case AttributeProto.STRINGS:
@@ -279,29 +296,3 @@ def _given_attributes(node: NodeProto, scope: Scope) -> dict[str, AttributeProto
         elif attribute.ref_attr_name in scope.arguments:
             given[attribute.name] = scope.arguments[attribute.ref_attr_name]
     return given
-
-
-@cache
-def _schema(name: str, version: int, domain: str) -> defs.OpSchema | None:
-    return defs.get_schema(name, version, domain) if defs.has(name, version, domain) else None
-
-
-@cache
-def _attribute_types(schema: defs.OpSchema) -> dict[str, int]:
-    attributes: Mapping[str, Any] = schema.attributes
-    return {name: attribute.type.value for name, attribute in attributes.items()}
-
-
-def _check_against_schema(
-    node: NodeProto, given: Mapping[str, AttributeProto], schema: defs.OpSchema
-) -> None:
-    if len(node.input) < schema.min_input:
-        raise InvalidModelError(f"input {schema.inputs[len(node.input)].name} is missing")
-    if any(node.output[schema.max_output :]):
-        raise InvalidModelError(
-            f"it has {len(node.output)} outputs, but gives at most {schema.max_output}"
-        )
-    for name, attribute in given.items():
-        if (expected := _attribute_types(schema).get(name, attribute.type)) != attribute.type:
-            kinds = [AttributeProto.AttributeType.Name(kind) for kind in (attribute.type, expected)]
-            raise InvalidModelError(f"attribute {name} is {kinds[0]}, but must be {kinds[1]}")

@@ -3,9 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
-
 from octavo.errors import InvalidModelError, UnsupportedError
+from octavo.formats.onnx_protobuf import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+)
 from octavo.graph.model import check_depth
 
 INLINED_NODES_LIMIT = 1_000_000

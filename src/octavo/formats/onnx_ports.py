@@ -1,9 +1,9 @@
 """What an ONNX graph declares about its inputs and outputs."""
 
 import numpy as np
-from onnx import TensorProto, TypeProto, ValueInfoProto
 
 from octavo.dtypes.elements import Array, from_onnx, name_of
+from octavo.formats.onnx_protobuf import TensorProto, TypeProto, ValueInfoProto
 from octavo.graph.model import SPELLINGS, Port
 
 

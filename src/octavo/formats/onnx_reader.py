@@ -5,14 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeAlias
 
-from onnx import ModelProto
-
 from octavo.dtypes.elements import Array
 from octavo.errors import InvalidModelError, InvalidTypeError
 from octavo.formats.onnx_external import ModelFiles
 from octavo.formats.onnx_file import parse
 from octavo.formats.onnx_graph import GraphReader
 from octavo.formats.onnx_ports import read_port
+from octavo.formats.onnx_protobuf import ModelProto
 from octavo.graph.model import Model, Provenance
 from octavo.graph.nodes import Value
 

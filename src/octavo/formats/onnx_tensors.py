@@ -3,13 +3,23 @@
 import math
 
 import numpy as np
-from onnx import SparseTensorProto, TensorProto, numpy_helper
 
 from octavo.dtypes.bit_fields import BITS, packed_size, unpack_bits
 from octavo.dtypes.elements import Array, Element, from_onnx, name_of
 from octavo.errors import InvalidModelError
 from octavo.formats.onnx_external import ModelFiles
+from octavo.formats.onnx_protobuf import SparseTensorProto, TensorProto
 from octavo.ops.core.interpreter import blaming
+
+# The field that holds each of NumPy's own types if `raw_data` does not, and that field's type.
+_TYPED_FIELDS = {
+    **dict.fromkeys(("bool", "int8", "uint8", "int16", "uint16"), ("int32_data", "int32")),
+    **dict.fromkeys(("int32", "float16"), ("int32_data", "int32")),
+    **dict.fromkeys(("uint32", "uint64"), ("uint64_data", "uint64")),
+    "int64": ("int64_data", "int64"),
+    "float32": ("float_data", "float32"),
+    "float64": ("double_data", "float64"),
+}
 
 
 def stored_size(dtype: Element, count: int) -> int:
@@ -38,7 +48,7 @@ def read_tensor(tensor: TensorProto, files: ModelFiles, raw: Array | None = None
         if raw is None and dtype.hasobject:
             array = np.array([text.decode() for text in tensor.string_data], object).reshape(shape)
         elif raw is None:
-            array = numpy_helper.to_array(tensor)
+            array = _from_typed_field(tensor, dtype).reshape(shape)
         elif (bits := BITS[name_of(dtype)]) < 8:
             array = unpack_bits(raw, bits)[: math.prod(shape)].view(dtype).reshape(shape)
         else:
@@ -46,7 +56,19 @@ def read_tensor(tensor: TensorProto, files: ModelFiles, raw: Array | None = None
     except (ValueError, TypeError) as error:
         raise InvalidModelError(f"{label} is malformed: {error}") from error
     array.flags.writeable = False
+    if raw is not None and dtype.kind != "b":  # Any byte but zero is true.
+        files.trace(array, files.place_of(raw))
     return array
+
+
+def _from_typed_field(tensor: TensorProto, dtype: Element) -> Array:
+    if name_of(dtype) not in _TYPED_FIELDS or tensor.HasField("segment"):
+        from onnx import numpy_helper
+
+        return numpy_helper.to_array(tensor)
+    field, stored = _TYPED_FIELDS[name_of(dtype)]
+    elements = np.asarray(getattr(tensor, field), stored)
+    return elements.astype(np.uint16).view(dtype) if dtype == "float16" else elements.astype(dtype)
 
 
 def read_sparse(sparse: SparseTensorProto, files: ModelFiles) -> Array:

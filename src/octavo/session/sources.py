@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from octavo.errors import ClosedError, InvalidModelError
-from octavo.files import opened
+from octavo.files import FilePath, opened
 from octavo.formats.container import is_container
 from octavo.formats.octavo_file import Identity, dump_octavo, identify, read_octavo
+from octavo.formats.onnx_external import ModelFiles
+from octavo.formats.onnx_outline import open_onnx
 from octavo.graph.model import Model
 from octavo.graph.nodes import Value
 
@@ -42,27 +44,34 @@ class Loaded(NamedTuple):
         return contents.getvalue()
 
 
-def load(source: Source | Reference) -> Loaded:
-    """The format is told by the contents, whatever the file is called."""
+def load(source: Source | Reference, data_folder: FilePath | None = None) -> Loaded:
+    """The format is told by the contents, whatever the file is called.
+
+    A model in memory has its external data in `data_folder`.
+    """
     if isinstance(source, Reference):
         if (loaded := load(source.path)).identity.digest != source.digest:
             raise InvalidModelError(
                 f'"{source.path}" has changed since the pickled session opened it; open it anew'
             )
         return loaded
+    files = ModelFiles(folder=Path(data_folder) if data_folder else None)
     if isinstance(source, str | os.PathLike):
         with opened(source, "the model file") as file:
             start = file.read(9)
         if is_container(start):
             (model, identity), path = read_octavo(source), Path(source).absolute()
             return Loaded(model, identity, Reference(path, identity.digest), (path,))
-    elif isinstance(source, bytes | bytearray | memoryview) and is_container(bytes(source[:9])):
-        return Loaded(*read_octavo(bytes(source)))
-    from octavo.formats.onnx_reader import checked_source, files_for, read_onnx
+        model, identity = open_onnx(None, files := ModelFiles(Path(source)))
+    elif isinstance(source, bytes | bytearray | memoryview):
+        if is_container((contents := bytes(source))[:9]):
+            return Loaded(*read_octavo(contents))
+        model, identity = open_onnx(contents, files)
+    else:
+        from octavo.formats.onnx_reader import read_onnx
 
-    files = files_for(source := checked_source(source))
-    model = read_onnx(source, files)
-    return Loaded(model, identify(model), None, tuple(files.stamps))
+        identity = identify(model := read_onnx(source, files))
+    return Loaded(model, identity, None, tuple(files.stamps))
 
 
 def release(values: Iterable[Value]) -> None:

@@ -1,0 +1,122 @@
+"""Open an ONNX model that was seen before, without parsing it.
+
+The code cache keeps its outline: the graph as a `.octavo` file describes it, and for each constant
+the place in the model's files that has its bytes. So neither protobuf nor the operators are
+imported. An outline is found by the digest of the model's file, and that by the file's stamp.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import json
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from typing import Any, BinaryIO
+
+from octavo.dtypes.bit_fields import BITS, pack_bits
+from octavo.dtypes.elements import Array, name_of
+from octavo.errors import InvalidModelError, UnsupportedError
+from octavo.files import Stamp, stamp_of
+from octavo.formats import file_facts
+from octavo.formats.container import Entry, compact_json, stored_bytes
+from octavo.formats.octavo_file import Identity, build_model, describe, identity_of
+from octavo.formats.onnx_external import ModelFiles, Place, read_bytes
+from octavo.formats.onnx_wire import tensor_contents
+from octavo.graph.model import Model
+from octavo.jit import cache, targets
+
+# A constant that the file spells in another way, as varints, is kept in the outline up to this
+# size. A model with a larger one has no outline, since the cache holds no weights.
+_MOST_KEPT_BYTES = 2048
+_LARGEST_OUTLINE = cache.LIMIT_BYTES // 16
+
+
+def open_onnx(source: bytes | None, files: ModelFiles) -> tuple[Model, Identity]:
+    """Read the model in `source`, or else the one at `files.path`."""
+    with ExitStack() as stack:
+        if source is None:
+            assert files.path
+            settled = file_facts.settled_stamp(files.path)
+            file = stack.enter_context(files.opened(files.path, "the model file"))
+            digest = _file_digest(file, settled)
+        else:
+            file, digest = io.BytesIO(source), hashlib.sha256(source).hexdigest()
+        key = cache.key_of(f"outline {digest}", targets.named("generic"), cache.COMPILER)
+        if (entry := cache.read(key)) and (known := _follow(json.loads(entry), file, files)):
+            return known
+        from octavo.formats.onnx_reader import read_onnx
+
+        model = read_onnx(files.path or source or b"", files)
+        description, arrays, values = describe(model)
+        identity = identity_of(description, arrays, values)
+        outline = None
+        with suppress(UnsupportedError):
+            outline = _outline(description, arrays, identity.digest, file, files)
+    if outline and len(outline) <= _LARGEST_OUTLINE:  # Only now is the file known to be unchanged.
+        cache.write(key, outline)
+    return model, identity
+
+
+def _file_digest(file: BinaryIO, settled: Stamp | None) -> str:
+    stamp = settled if settled == stamp_of(file.fileno()) else None
+    if stamp and (known := file_facts.recall("digest", stamp)):
+        return known.decode()
+    digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+    if stamp:
+        file_facts.remember("digest", stamp, digest.encode())
+    return digest
+
+
+def _outline(
+    description: Any, arrays: Mapping[str, Array], digest: str, file: BinaryIO, files: ModelFiles
+) -> bytes:
+    if not files.is_settled:
+        raise UnsupportedError("the external data may change without a new stamp")
+    traced = {name: files.place_of(array) for name, array in arrays.items()}
+    taken = {place.offset for place in traced.values() if place and place.location is None}
+    offsets = tensor_contents(file, taken)
+    tensors = {}
+    for name, array in arrays.items():
+        dtype, place = name_of(array.dtype), traced[name]
+        if place is None:
+            flat = stored_bytes(array)
+            contents = (pack_bits(flat, BITS[dtype]) if BITS[dtype] < 8 else flat).tobytes()
+            if contents in offsets:
+                place = Place(None, offsets[contents], len(contents))
+            elif len(contents) > _MOST_KEPT_BYTES:
+                raise UnsupportedError("a weight is not in the file as it is in memory")
+        tensors[name] = dtype, array.shape, place or contents.hex()
+    external = {location: files.stamps[path] for location, path in files.found.items()}
+    return compact_json([digest, external, tensors, description]).encode()
+
+
+def _follow(outline: Any, file: BinaryIO, files: ModelFiles) -> tuple[Model, Identity] | None:
+    """Return None if the external data is not what the outline was made from."""
+    digest, external, tensors, description = outline
+    with ExitStack() as stack:
+        streams: dict[str | None, BinaryIO] = {None: file}
+        for location, stamp in external.items():
+            try:
+                path = files.find({"location": location}, "")
+                streams[location] = stack.enter_context(
+                    files.opened(path, "the external data file")
+                )
+            except (InvalidModelError, OSError):  # Reading the model will say which tensor it is.
+                return None
+            if list(files.stamps[path]) != stamp:
+                return None
+
+        def contents(place: Any) -> memoryview:
+            if isinstance(place, str):
+                return memoryview(bytes.fromhex(place))
+            location, offset, length = place
+            streams[location].seek(offset)
+            return read_bytes(streams[location], length, "the model").data
+
+        entries = {
+            name: Entry(dtype, tuple(shape), BITS[dtype], contents(place))
+            for name, (dtype, shape, place) in tensors.items()
+        }
+    model, values = build_model(description, entries)
+    return model, Identity(digest, values)
