@@ -66,6 +66,16 @@ def test_scatter_elements():
     check(net, net.ScatterElements(x, net.input(indices), updates, axis=1), "scatter", on=[HOST])
 
 
+@pytest.mark.parametrize(("reduction", "dtype"), [("add", "f4"), ("mul", "i1"), ("max", "f8")])
+def test_scatters_that_combine(reduction, dtype):
+    rng, net = np.random.default_rng(6), Net()
+    x, updates = (net.input((normal(rng, n, 19) * 9).astype(dtype)) for n in (4, 30))
+    rows = net.ScatterND(x, net.input(tuples(rng, [4], 30)), updates, reduction=reduction)
+    places = net.input(rng.integers(-4, 4, (30, 19)))
+    each = net.ScatterElements(x, places, updates, reduction=reduction)
+    check(net, [rows, each], "scatter", on=[HOST])
+
+
 @pytest.mark.parametrize("bad", [(0, 5), (0, -6), (4, 0), (2**62, 0), (0, -(2**63))])
 @pytest.mark.parametrize("scatters", [False, True])
 def test_each_coordinate_is_checked(bad, scatters):
@@ -87,6 +97,13 @@ def test_running_sums(dtype, axis, exclusive, reverse):
     x = net.input(data(30, 41, 7), "a b c")
     y = net.CumSum(x, axis, exclusive=exclusive, reverse=reverse)
     check(net, y, "sum", [data(1, 1, 1)], [data(0, 3, 2)], on=[HOST])
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_running_products(axis):
+    net = Net()
+    x = net.input(normal(np.random.default_rng(7), 9, 70))
+    check(net, net.CumProd(x, axis, exclusive=axis, reverse=1), "sum", on=[HOST])
 
 
 def test_a_range_of_floats():

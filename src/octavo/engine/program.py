@@ -15,7 +15,9 @@ from octavo.dtypes.elements import Array
 from octavo.engine.constants import Shared, load_constants
 from octavo.engine.given_outputs import deliver, destinations
 from octavo.engine.plan_cache import PlanCache, Types, compile_plan
+from octavo.engine.staged import CompiledOperators
 from octavo.errors import InvalidValueError, OctavoError
+from octavo.graph.assumptions import unguessed_symbol
 from octavo.graph.dims import Dim, Size, Undecided, symbol, typical
 from octavo.graph.nodes import Graph, Node, TensorType
 from octavo.jit import cache, targets
@@ -38,8 +40,8 @@ RunStage = Callable[["Variant", Binding, list[Array]], list[Array]]
 
 class Program:
     """`input_types` are hints. The first plan is made for them, with their symbols. Inputs that
-    break what it assumed get a plan with a symbol for every axis, or failing that, one for their
-    sizes.
+    break what it assumed get a plan with a symbol for every axis, then one that guesses nothing
+    about those symbols, or failing that, one for their sizes.
 
     With `plans` the graph is part of a model that the program may change, by packing its weights.
     """
@@ -108,10 +110,11 @@ class Program:
             exact = [
                 TensorType(x.dtype, x.shape) if isinstance(x, np.ndarray) else None for x in inputs
             ]
-            with suppress(OctavoError, Undecided):  # Only the exact sizes show a real fault.
-                general = Variant(self, _generalized(exact, self._hints))
-                if binding := general.bind(inputs):
-                    return self._keep(general), binding
+            for new_symbol in (symbol, unguessed_symbol):
+                with suppress(OctavoError, Undecided):  # Only the exact sizes show a real fault.
+                    general = Variant(self, _generalized(exact, self._hints, new_symbol))
+                    if binding := general.bind(inputs):
+                        return self._keep(general), binding
             variant = Variant(self, exact)
             binding = variant.bind(inputs)
             assert binding
@@ -184,7 +187,7 @@ class Variant:
         self.executor = (KVCacheExecutor if plan.caches else Executor)(
             plan, constants, functions, program.threads
         )
-        self.dynamic = [_callable(node, nested) for node in self.stage.dynamic]
+        self.dynamic = [_callable(node, nested, staged=True) for node in self.stage.dynamic]
         self.rest = nested(self.stage.rest, self.stage.rest_types) if self.stage.rest else None
         self._dtypes = [known.dtype if known else _NO_DTYPE for known in input_types]
         arguments = set(self.stage.arguments)
@@ -222,7 +225,7 @@ def _holds_for_any_sizes(error: Exception, graph: Graph, input_types: Types) -> 
     return False
 
 
-def _generalized(exact: Types, hints: Types) -> Types:
+def _generalized(exact: Types, hints: Types, new_symbol: Callable[[str], Dim]) -> Types:
     """Make a symbol of every size but those that were declared, and 1, which may broadcast.
 
     Sizes that the hints call equal, and that are, share one: a decoder's caches need that to grow.
@@ -231,7 +234,7 @@ def _generalized(exact: Types, hints: Types) -> Types:
 
     def free(size: Size, declared: Size) -> Dim:
         key = (size, declared) if isinstance(declared, Dim) else len(symbols)
-        return symbols.setdefault(key, symbol(f"s{len(symbols)}"))
+        return symbols.setdefault(key, new_symbol(f"s{len(symbols)}"))
 
     def general(known: TensorType, hint: TensorType | None) -> TensorType:
         declared = (
@@ -246,13 +249,15 @@ def _generalized(exact: Types, hints: Types) -> Types:
 
 
 def _callable(
-    node: Node, nested: Callable[[Graph], Program]
+    node: Node, nested: Callable[[Graph], Program], *, staged: bool = False
 ) -> Callable[[Sequence[Any]], list[Any]]:
     """Return a function of the inputs that are present. Bodies of control flow are compiled too."""
     attributes = with_bodies(node.attributes, lambda body: nested(body).run)
+    parts = CompiledOperators(node.name, lambda graph: nested(graph).run) if staged else None
 
     def run(arrays: Sequence[Any]) -> list[Any]:
         given = iter(arrays)
-        return run_prepared(node, attributes, [value and next(given) for value in node.inputs])
+        inputs = [value and next(given) for value in node.inputs]
+        return run_prepared(node, attributes, inputs, parts)
 
     return run

@@ -12,7 +12,21 @@ from contextvars import ContextVar
 from itertools import zip_longest
 
 from octavo.errors import InvalidValueError
-from octavo.graph.dims import Dim, Shape, Size, Undecided, bounds, substitute, symbol, symbols_in
+from octavo.graph.dims import (
+    Dim,
+    Shape,
+    Size,
+    Undecided,
+    bounds,
+    substitute,
+    symbol,
+    symbols_in,
+    typical,
+)
+
+_UNGUESSED = "!"
+# A size that is small, and yet ordinary.
+_SMALL = 32
 
 
 class Assumptions:
@@ -63,6 +77,42 @@ def require_at_most(a: Size, b: Size, problem: str) -> None:
         if (assumptions := _current.get()) is None:
             raise Undecided(problem)
         assumptions.non_negative[resolve(b - a)] = None
+
+
+def unguessed_symbol(name: str) -> Dim:
+    """Return a symbol about which no rule guesses, for inputs that have broken a guess."""
+    return symbol(name + _UNGUESSED)
+
+
+def may_guess(size: Size) -> bool:
+    """Whether a rule may require the ordinary case of a size, to keep its results simple."""
+    names = list(symbols_in(size))
+    return bool(_current.get() and names) and not any(n.endswith(_UNGUESSED) for n in names)
+
+
+def assume_not_negative(size: Size) -> bool:
+    """Return whether a size may be taken for 0 or more, and if that is a guess, require it.
+
+    If not, the caller has to allow for either sign.
+    """
+    low, high = bounds(size := resolve(size))
+    if low < 0 < high and may_guess(size):
+        require_at_most(0, size, f"{size} is negative")
+        return True
+    return low >= 0
+
+
+def assumed_sign(size: Size) -> int:
+    """Return 1 if a size may be taken for 0 or more, -1 if for less, and 0 if it may be either.
+
+    A size such as `512 - n` is as ordinary with one sign as with the other.
+    """
+    size = resolve(size)
+    low, high = bounds(size)
+    if (low >= 0 or typical(size) >= 0) and high >= 0:
+        return int(assume_not_negative(size))
+    is_negative = high <= 0 or substitute(size, dict.fromkeys(symbols_in(size), _SMALL)) < 0
+    return -int(is_negative and assume_not_negative(-1 - size))
 
 
 def require_equal(a: Size, b: Size, problem: str) -> Size:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from octavo.dtypes.elements import Array, element
-from octavo.errors import InvalidIndexError, TooLargeError
+from octavo.errors import DivisionByZeroError, InvalidIndexError, InvalidValueError, TooLargeError
 from octavo.jit import cache as code_cache
 from octavo.runtime import frame
 from octavo.runtime.array_addresses import address_writer
@@ -21,6 +21,12 @@ from octavo.runtime.pool import aligned, native, pool_of
 
 # Native code returns to Python about this often, so that Ctrl-C is noticed.
 _CYCLES_PER_CALL = 3 * 10**8
+
+_FAILURES = {
+    frame.OUT_OF_RANGE: (InvalidIndexError, "index {} is out of range for an axis of length {}"),
+    frame.UNKNOWN_CATEGORY: (InvalidValueError, "{} is not one of the categories"),
+    frame.ZERO_DIVISOR: (DivisionByZeroError, "integer division by zero"),
+}
 
 
 class Workspace:
@@ -142,9 +148,8 @@ class Executor:
         step = self.plan.steps[space.words[frame.RESUME] - 2]
         if status == frame.BAD_INDEX:
             value, limit = space.words[frame.BAD_VALUE], space.words[frame.BAD_LIMIT]
-            raise InvalidIndexError(
-                f"{step.summary.name}: index {value} is out of range for an axis of length {limit}"
-            )
+            error, message = _FAILURES[space.words[frame.FAILED]]
+            raise error(f"{step.summary.name}: {message.format(value, limit)}")
         assert status == frame.HOST_STEP and isinstance(step, HostStep)
         results = self._functions[step.function]([self._array(space, t) for t in step.inputs])
         for tensor, result in zip(step.outputs, results, strict=True):

@@ -21,8 +21,10 @@ BUDGET = 10
 SCRATCH, SCRATCH_STRIDE = range(11, 13)
 # One more than the step at which a run has stopped and will resume, or 0 to start one.
 RESUME = 13
-# What a kernel sets when it meets an index that is out of range.
+# What a kernel sets when it meets bad data: one of the causes below, the number, and the length
+# of the axis that it should index or the count of the categories. The status is then `BAD_INDEX`.
 FAILED, BAD_VALUE, BAD_LIMIT = range(14, 17)
+OUT_OF_RANGE, UNKNOWN_CATEGORY, ZERO_DIVISOR = range(1, 4)
 FRAME_HEADER = 24
 
 # The statuses. With `NEEDS_MEMORY` the sizes are worked out, and among them are the outputs' shapes

@@ -67,10 +67,10 @@ class Job:
             task.value = self._b.call(self._claim, self._worker)
             proceed_if(task.value >= 0)
 
-    def fail(self, value: Index, limit: Index) -> None:
+    def fail(self, value: Index, limit: Index, cause: int = frame.OUT_OF_RANGE) -> None:
         """Stop the run after this step, because `value` is outside a range of size `limit`."""
         words = Pointer.at(self._frame, I64)
-        words[frame.FAILED], words[frame.BAD_VALUE] = 1, self._b.index(value)
+        words[frame.FAILED], words[frame.BAD_VALUE] = cause, self._b.index(value)
         words[frame.BAD_LIMIT] = self._b.index(limit)
 
 

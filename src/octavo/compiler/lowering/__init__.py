@@ -5,7 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from octavo.compiler.fusion import Chain, Fusion, chains_of
-from octavo.compiler.lowering import attention, convolution, gemm, indexing, maps, movement, rnn
+from octavo.compiler.lowering import (
+    attention,
+    classical,
+    convolution,
+    gemm,
+    indexing,
+    maps,
+    movement,
+    ranking,
+    rnn,
+    sampling,
+)
 from octavo.compiler.lowering.schedule import NoKernel, Schedule
 from octavo.graph.nodes import Graph, Node
 from octavo.jit.targets.target import Target
@@ -36,6 +47,14 @@ _LOWERINGS: dict[str, Callable[[Schedule, Node], None]] = {
     "ScatterND": indexing.scatter,
     "octavo.Recur": rnn.recurrence,
     "CumSum": indexing.cumulative_sum,
+    "CumProd": indexing.cumulative_sum,
+    "TopK": ranking.top_k,
+    "octavo.SuppressBoxes": ranking.suppress_boxes,
+    "octavo.WeightedGather": sampling.weighted_gather,
+    "RoiAlign": sampling.roi_align,
+    "octavo.Forest": classical.forest,
+    "octavo.CouplePairs": classical.couple_pairs,
+    "octavo.FindNumbers": classical.find_numbers,
     "octavo.LookUp": indexing.look_up,
     "Range": movement.count,
     "octavo.Sizes": movement.sizes,

@@ -7,13 +7,14 @@ from operator import index
 from typing import NamedTuple
 
 from octavo.compiler.lowering.schedule import NoKernel, Schedule
-from octavo.graph.dims import Shape, product
+from octavo.dtypes.elements import Element
+from octavo.graph.dims import Shape, product, typical
 from octavo.graph.nodes import Node
 from octavo.jit.values import F32, F64
 from octavo.kernels.access import Access
 from octavo.kernels.elementwise.tables import LookUp
 from octavo.kernels.indexing.cumulative_sum import CumulativeSum
-from octavo.kernels.indexing.gather_scatter import Coordinate, IndexedCopy
+from octavo.kernels.indexing.gather_scatter import REDUCTIONS, Coordinate, IndexedCopy
 from octavo.ops.core.axes import normalize_axis
 from octavo.runtime.buffers import View, merge_axes
 
@@ -27,6 +28,10 @@ class _Addressing(NamedTuple):
 
     axes: Sequence[int | None]
     indices: dict[int, View]
+
+
+def _has_arithmetic(dtype: Element) -> bool:
+    return dtype.kind in "iu" or dtype in (F32, F64)
 
 
 def _addressing(schedule: Schedule, node: Node, shape: Shape) -> _Addressing:
@@ -55,9 +60,12 @@ def _addressing(schedule: Schedule, node: Node, shape: Shape) -> _Addressing:
     return _Addressing(axes, {axis: spread(indices, first, rank)})
 
 
-def _indexed_copy(data: View, at: _Addressing, rows: View, *, scatters: bool) -> IndexedCopy:
+def _indexed_copy(
+    data: View, at: _Addressing, rows: View, *, scatters: bool, reduction: str = "none"
+) -> IndexedCopy:
     own = tuple(0 if axis is None else data.strides[axis] for axis in at.axes)
-    views = [View(data.address, rows.shape, own).as_bits(), rows.as_bits(), *at.indices.values()]
+    ends = [View(data.address, rows.shape, own), rows]
+    views = [*(map(View.as_bits, ends) if reduction == "none" else ends), *at.indices.values()]
     views = views if scatters else [view.transpose(rows.order()) for view in views]
     axes = merge_axes(views[0].shape, [view.strides for view in views])
     width = axes.pop()[0] if axes and axes[-1][1] == (1, 1, *[0] * len(at.indices)) else 1
@@ -70,7 +78,7 @@ def _indexed_copy(data: View, at: _Addressing, rows: View, *, scatters: bool) ->
         Coordinate(access, data.shape[axis], data.strides[axis])
         for access, axis in zip(indices, at.indices, strict=True)
     )
-    return IndexedCopy(tuple(outer), length, width, table, coordinates, other, scatters)
+    return IndexedCopy(tuple(outer), length, width, table, coordinates, other, scatters, reduction)
 
 
 def gather(schedule: Schedule, node: Node) -> None:
@@ -95,12 +103,15 @@ def gather(schedule: Schedule, node: Node) -> None:
 
 def scatter(schedule: Schedule, node: Node) -> None:
     (data, _, updates), (result,) = node.operands, node.outputs
-    if (reduction := node.attributes["reduction"]) != "none":
-        raise NoKernel(f'the kernel has no reduction "{reduction}"')
+    reduction = node.attributes["reduction"]
+    if reduction != "none" and not (reduction in REDUCTIONS and _has_arithmetic(data.dtype)):
+        raise NoKernel(f'the kernel has no reduction "{reduction}" in {data.dtype}')
     at, rows = _addressing(schedule, node, updates.shape), schedule.view(updates)
     output = schedule.allocate(result)
     schedule.copy(schedule.view(data), output)
-    schedule.add(_indexed_copy(output, at, rows, scatters=True), "scatter", output)
+    schedule.add(
+        _indexed_copy(output, at, rows, scatters=True, reduction=reduction), "scatter", output
+    )
     schedule.place(result, output)
 
 
@@ -121,16 +132,20 @@ def cumulative_sum(schedule: Schedule, node: Node) -> None:
     (x, given), (result,) = node.operands, node.outputs
     if not given.is_constant or product(given.shape) != 1:
         raise NoKernel("its axis is not one constant")
-    if x.dtype.kind not in "iu" and x.dtype not in (F32, F64):
+    if not _has_arithmetic(x.dtype):
         raise NoKernel(f"kernels do not add {x.dtype}")
     axis, output = normalize_axis(given.integers()[0], x.ndim), schedule.allocate(result)
     order, length = [*(a for a in output.order() if a != axis), axis], x.shape[axis]
     views = [view.transpose(order) for view in (schedule.view(x), output)]
     if node.attributes["reverse"]:
         views = [view.window(x.ndim - 1, length - 1, length, -1) for view in views]
-    source, stored = map(Access.of, views)
-    exclusive = bool(node.attributes["exclusive"])
-    schedule.add(
-        CumulativeSum(views[0].shape[:-1], length, source, stored, exclusive), "sum", output
+    *outer, _ = views[0].shape
+    across = bool(outer) and all(view.strides[-2] == 1 for view in views) and typical(outer[-1]) > 4
+    kernel = CumulativeSum(
+        *(tuple(outer), length, Access.of(views[0]), Access.of(views[1])),
+        exclusive=bool(node.attributes["exclusive"]),
+        multiplies=node.op == "CumProd",
+        across=across,
     )
+    schedule.add(kernel, "sum", output)
     schedule.place(result, output)

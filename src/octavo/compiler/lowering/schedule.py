@@ -84,6 +84,10 @@ class Schedule:
         """Return where a value's readers want it, or else a new buffer in this order."""
         return self._preferences.get(value) or View.dense(value.dtype, value.shape, order)
 
+    def allocate_contiguous(self, value: Value) -> View:
+        wanted = self.allocate(value)
+        return wanted if wanted.is_contiguous() else View.dense(value.dtype, value.shape)
+
     def add(self, kernel: Kernel, kind: str, *written: View, **summary: Any) -> None:
         """Add a step. The first view that it writes gives it its shape in reports."""
         name = self.node.name if self.node else ""

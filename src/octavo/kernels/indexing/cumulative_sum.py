@@ -1,45 +1,57 @@
-"""Cumulative sums along an axis."""
+"""Cumulative sums and products along an axis."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from octavo.graph.dims import ceil_div, product
-from octavo.jit.builder import Builder
-from octavo.jit.indices import max_size, min_size, unravel
-from octavo.jit.values import Index
+from octavo.graph.dims import Index, ceil_div
+from octavo.jit.builder import Builder, Span
+from octavo.jit.indices import min_size
+from octavo.jit.values import LANES
 from octavo.kernels.access import Access
-from octavo.kernels.elementwise.pointwise import TASK_ELEMENTS
-from octavo.runtime.kernel import Job, Kernel
+from octavo.kernels.lines import LineKernel
+from octavo.runtime.kernel import Job
+
+# With several vectors side by side, a step uses whole cache lines and waits for no other.
+_COLUMNS = 2 * LANES
 
 
 @dataclass(frozen=True)
-class CumulativeSum(Kernel):
-    """The axes are `outer` and then `length`. An `exclusive` sum leaves out its own element."""
+class CumulativeSum(LineKernel):
+    """The axes are `outer` and then `length`. An `exclusive` sum leaves out its own element.
+
+    Vectors run `across` the last outer axis if that is contiguous.
+    """
 
     outer: tuple[Index, ...]
     length: Index
     source: Access
     output: Access
     exclusive: bool
+    multiplies: bool
+    across: bool
 
-    def _share(self) -> Index:
-        return max_size(1, TASK_ELEMENTS // (self.length + 8))
+    def lines(self) -> tuple[Index, ...]:
+        return (*self.outer[:-1], ceil_div(self.outer[-1], _COLUMNS)) if self.across else self.outer
 
-    def tasks(self) -> Index:
-        return ceil_div(product(self.outer), self._share())
+    def line_cycles(self) -> Index:
+        return (8 if self.across else 3) * self.length + 8
 
-    def cycles(self) -> Index:
-        return product(self.outer) * (3 * self.length + 8)
+    def emit_line(self, b: Builder, job: Job, *line: Index) -> None:
+        if not self.across:
+            self._accumulate(b, line, Span(0, 1, None))
+            return
+        first, columns = line[-1] * _COLUMNS, self.outer[-1]
+        stop = min_size(first + _COLUMNS, columns)
+        for span in b.spans(stop, first, total=columns, lanes=_COLUMNS):
+            self._accumulate(b, (*line[:-1], span.start), span)
 
-    def emit(self, b: Builder, job: Job) -> None:
+    def _accumulate(self, b: Builder, line: tuple[Index, ...], span: Span) -> None:
         # Only a negative zero leaves every first element as it is.
-        zero = b.constant(0.0 if self.exclusive else -0.0, self.output.dtype)
-        for task in job.tasks():
-            first = task * self._share()
-            for line in b.range(first, min_size(first + self._share(), product(self.outer))):
-                outer, total = unravel(line, self.outer), b.variable(zero)
-                for i in b.range(self.length):
-                    before = total.value
-                    total.value = before + self.source.at(*outer, i)[0]
-                    self.output.at(*outer, i)[0] = before if self.exclusive else total.value
+        identity = 1 if self.multiplies else 0.0 if self.exclusive else -0.0
+        total = b.variable(b.constant(identity, self.output.dtype, span.lanes))
+        source, output = self.source.within(line), self.output.within(line)
+        for i in b.range(self.length):
+            before, x = total.value, source.at(i).load(span.lanes, span.count)
+            total.value = before * x if self.multiplies else before + x
+            output.at(i).store(before if self.exclusive else total.value, span.count)

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from operator import add, mul
+
+import numpy as np
 
 from octavo.graph.dims import ceil_div, product
 from octavo.jit.builder import Builder
 from octavo.jit.indices import max_size, min_size, unravel
 from octavo.jit.memory import Pointer
-from octavo.jit.values import I64, Index
+from octavo.jit.values import I64, Index, Vec
 from octavo.kernels.access import Access
+from octavo.kernels.elementwise.expressions import maximum, minimum
 from octavo.kernels.elementwise.pointwise import TASK_ELEMENTS
 from octavo.runtime.kernel import Job, Kernel
+
+REDUCTIONS = {"add": add, "mul": mul, "max": maximum, "min": minimum}
+_U64 = np.dtype(np.uint64)
 
 
 @dataclass(frozen=True)
@@ -38,6 +47,8 @@ class IndexedCopy(Kernel):
     coordinates: tuple[Coordinate, ...]
     rows: Access
     scatters: bool
+    # How a scatter combines an update with what is there.
+    reduction: str = "none"
 
     def _count(self) -> Index:
         return product(self.outer) * self.length
@@ -57,20 +68,33 @@ class IndexedCopy(Kernel):
             stop = min_size(start + self._share(), self._count())
             for line in b.range(start // self.length, ceil_div(stop, self.length), nonempty=True):
                 outer, passed = unravel(line, self.outer), line * self.length
+                table, rows = self.table.within(outer), self.rows.within(outer)
+                indices = [axis.indices.within(outer) for axis in self.coordinates]
                 for i in b.range(max_size(start - passed, 0), min_size(stop - passed, self.length)):
-                    self._copy(b, job, [*outer, i])
+                    with ExitStack() as checks:
+                        place = table.at(i)
+                        for axis, given in zip(self.coordinates, indices, strict=True):
+                            index = checks.enter_context(_checked(job, given.at(i)[0], axis.size))
+                            place += index * axis.stride
+                        self._copy(*(place, rows.at(i))[:: -1 if self.scatters else 1])
 
-    def _copy(self, b: Builder, job: Job, position: list[Index]) -> None:
-        place: Pointer = self.table.at(*position)
-        with b.loop() as proceed_if:
-            for axis in self.coordinates:
-                given = axis.indices.at(*position)[0].cast(I64)
-                index = (given < 0).select(given + axis.size, given)
-                inside = (index >= 0) & (index < axis.size)
-                with b.when(~inside, rarely=True):
-                    job.fail(given, axis.size)
-                proceed_if(inside)
-                place += index * axis.stride
-            source, result = (place, self.rows.at(*position))[:: -1 if self.scatters else 1]
+    def _copy(self, source: Pointer, result: Pointer) -> None:
+        if self.reduction == "none":
             result.copy_from(source, self.width)
-            proceed_if(b.index(0).differs(0))  # The loop is only there to be left early.
+            return
+        for span in result.b.spans(self.width):
+            old, new = ((x + span.start).load(span.lanes, span.count) for x in (result, source))
+            (result + span.start).store(REDUCTIONS[self.reduction](old, new), span.count)
+
+
+@contextmanager
+def _checked(job: Job, given: Vec, size: Index) -> Iterator[Vec]:
+    """Give an index counted from the front, in a block that is skipped if it is out of range."""
+    b, given = given.b, given.cast(I64)
+    index = given + ((given >> 63) & size)
+    is_outside = index.view(_U64) >= b.index(size).view(_U64)
+    with b.branch(is_outside) as (outside, inside):
+        with inside:
+            yield index
+        with outside:
+            job.fail(given, size)

@@ -26,6 +26,7 @@ from octavo.graph.expression import Expr
 from octavo.graph.nodes import Node, TensorType, Value, constant
 from octavo.graph.primitives import ROW_REDUCTIONS
 from octavo.ops.core.operands import working_dtype
+from octavo.ops.core.staged import Evaluate
 from octavo.ops.core.table import Operator, lookup, operator
 from octavo.runtime.limits import physical_memory
 
@@ -104,14 +105,20 @@ def expand(node: Node) -> list[Value]:
 
 
 def evaluate(
-    name: str, inputs: Sequence[Any], attributes: Mapping[str, Any], outputs: int = 1
+    name: str,
+    inputs: Sequence[Any],
+    attributes: Mapping[str, Any],
+    outputs: int = 1,
+    run: Evaluate | None = None,
 ) -> list[Any]:
-    """Compute an operator's definition on arrays."""
+    """Compute an operator's definition on arrays, or with `run`, its staged form if it has one."""
     declared = lookup(name)
     attributes = _complete(declared, attributes, outputs)
     present = [x for x in inputs if x is not None]
     if present and isinstance(present[0], np.ndarray):
         _check_dtype(declared, present[0].dtype)
+    if run and declared.staged:
+        return _listed(declared.staged(run, *inputs, **attributes), outputs)
     if declared.form == "elementwise":
         broadcast(*(x.shape for x in present))
         return expression.evaluate(_expressions(declared, inputs, attributes), present)

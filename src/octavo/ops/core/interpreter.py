@@ -16,6 +16,7 @@ from octavo.errors import (
 )
 from octavo.graph.nodes import Graph, Node, Value, topological_order
 from octavo.ops.core.build import check_fits, evaluate
+from octavo.ops.core.staged import Evaluate
 from octavo.ops.core.table import lookup
 from octavo.runtime.cancelling import check_not_cancelled
 
@@ -47,7 +48,9 @@ def run_node(node: Node, inputs: Sequence[Any]) -> list[Any]:
     return run_prepared(node, attributes, inputs)
 
 
-def run_prepared(node: Node, attributes: Mapping[str, Any], inputs: Sequence[Any]) -> list[Any]:
+def run_prepared(
+    node: Node, attributes: Mapping[str, Any], inputs: Sequence[Any], run: Evaluate | None = None
+) -> list[Any]:
     """Run a node whose bodies have been made functions. Until now nothing has said which of its
     inputs are tensors, sequences, maps or empty optionals."""
     check_not_cancelled()
@@ -57,7 +60,7 @@ def run_prepared(node: Node, attributes: Mapping[str, Any], inputs: Sequence[Any
             if not isinstance(data, kinds[min(position, len(kinds) - 1)]):
                 found = "empty" if data is None else f"a {type(data).__name__}"
                 raise InvalidTypeError(f"input {position} cannot be {found}")
-        results = evaluate(node.op, inputs, attributes, len(node.outputs))
+        results = evaluate(node.op, inputs, attributes, len(node.outputs), run)
         for array in results:
             if isinstance(array, np.ndarray) and array.base is not None:
                 check_fits(array.dtype, array.shape)
@@ -98,5 +101,6 @@ def fresh(data: Any) -> Any:
     if isinstance(data, list):
         return [fresh(item) for item in data]
     if isinstance(data, dict):
-        return {key: fresh(item) for key, item in data.items()}
+        has_arrays = isinstance(next(iter(data.values()), None), np.ndarray)
+        return {key: fresh(item) for key, item in data.items()} if has_arrays else data.copy()
     return np.array(data, order="C") if isinstance(data, np.ndarray) else data

@@ -5,6 +5,7 @@ A truth value is a size too, 0 or 1, so a comparison that the symbols do not set
 
 from collections.abc import Callable
 from functools import reduce
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -12,21 +13,21 @@ import numpy as np
 from octavo.dtypes.elements import Array
 from octavo.errors import DivisionByZeroError
 from octavo.graph import dims
-from octavo.graph.assumptions import require_at_most
+from octavo.graph.assumptions import assumed_sign, require_at_most
 from octavo.graph.dims import Dim, Size, bounds, typical
 
 
 def _on_arrays(function: Callable[..., Size]) -> Callable[..., Any]:
-    return np.frompyfunc(function, function.__code__.co_argcount, 1)
+    return np.frompyfunc(function, len(signature(function).parameters), 1)
 
 
-def _assumed_sign(size: Size, *, least: int) -> int:
-    """Return the sign that a size ordinarily has, and require its magnitude to be `least`."""
-    if least and size == 0:
+def _divisor_sign(size: Size) -> int:
+    """Return the sign that a divisor ordinarily has, and require it."""
+    if size == 0:
         raise DivisionByZeroError("integer division by zero")
     low, high = bounds(size)
     sign = 1 if low >= 0 or (high > 0 and typical(size) >= 0) else -1
-    require_at_most(least, size * sign, f"{size} changes sign")
+    require_at_most(1, size * sign, f"{size} changes sign")
     return sign
 
 
@@ -35,8 +36,11 @@ def _magnitude(size: Size) -> Size:
 
 
 def truncated_quotient(a: Size, b: Size) -> Size:
-    sign_a, sign_b = _assumed_sign(a, least=0), _assumed_sign(b, least=1)
-    return (a * sign_a) // (b * sign_b) * sign_a * sign_b
+    sign_a, sign_b = assumed_sign(a), _divisor_sign(b)
+    if sign_a:
+        return (a * sign_a) // (b * sign_b) * sign_a * sign_b
+    above, below = (dims.maximum(part, 0) // (b * sign_b) for part in (a, -a))
+    return (above - below) * sign_b
 
 
 def _truncated_remainder(a: Size, b: Size) -> Size:
@@ -44,7 +48,7 @@ def _truncated_remainder(a: Size, b: Size) -> Size:
 
 
 def _floored_remainder(a: Size, b: Size) -> Size:
-    sign = _assumed_sign(b, least=1)
+    sign = _divisor_sign(b)
     return (a * sign) % (b * sign) * sign
 
 

@@ -56,7 +56,7 @@ class Operator:
     `accepts` names the dtypes of the first input. A composite with a `rule` stays a node until
     fusions have seen it; any other is expanded at once. `symbolic` computes the operator on object
     arrays of sizes; declare it as True if the definition can. An operator that is not `pure` is
-    never folded into a constant.
+    never folded into a constant. For `staged`, see the module of that name.
     """
 
     name: str
@@ -67,6 +67,7 @@ class Operator:
     symbolic: Function | None = None
     pure: bool = True
     traits: Trait = Trait.NONE
+    staged: Function | None = None
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:

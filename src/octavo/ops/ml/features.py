@@ -15,6 +15,7 @@ from octavo.ops.core.operands import check_choice
 from octavo.ops.core.shorthand import flatten_from
 from octavo.ops.core.table import composite
 from octavo.ops.onnx.math.casting import cast_to
+from octavo.ops.onnx.tensor.gathering import never_from_the_end
 from octavo.ops.onnx.tensor.movement import reshaped
 
 
@@ -23,8 +24,7 @@ def array_feature_extractor(X: Value, Y: Value) -> Value:
     rows, wanted = _at_least_rows(X), reshaped(Y, (product(Y.shape),))
     if Y.is_constant and (Y.constant < 0).any():
         raise InvalidIndexError(f"index {Y.constant.min()} is negative")
-    # Gather would count a negative index from the end, so it is moved out of range.
-    wanted = compute(lambda i, n: where(i < 0, i - n, i), cast_to(wanted, np.int64), rows.shape[-1])
+    wanted = compute(never_from_the_end, cast_to(wanted, np.int64), rows.shape[-1])
     return op.Gather(rows, wanted, axis=-1)
 
 

@@ -59,3 +59,10 @@ def test_resizing_integers(dtype):
 def test_resize_needs_scales_or_sizes():
     with pytest.raises(InvalidValueError, match="exactly one"):
         evaluate("Resize", [IMAGE], {})
+
+
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_antialiasing_an_image_of_any_size(mode):
+    check(
+        "Resize", X, None, None, np.array([2, 4, 2, 9]), mode=mode, antialias=1, exclude_outside=1
+    )

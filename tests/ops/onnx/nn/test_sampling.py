@@ -28,3 +28,16 @@ def test_columns_to_image():
     columns = Free(Draw().floats(2, 12, 15), "n")
     window = {"strides": [2, 1], "dilations": [1, 2], "pads": [1, 0, 0, 1]}
     check("Col2Im", columns, np.array([6, 6]), np.array([3, 2]), **window)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_grid_sample_of_a_volume(mode):
+    draw = Draw()
+    check("GridSample", Free(draw.floats(2, 3, 4, 5, 6)), draw.floats(2, 3, 2, 4, 3), mode=mode)
+
+
+@pytest.mark.parametrize("size", [[2, 3, 4, 5], [2, 3, 2, 4, 5]])
+@pytest.mark.parametrize("align_corners", [0, 1])
+def test_affine_grid(size, align_corners):
+    theta = Free(Draw().floats(2, len(size) - 2, len(size) - 1))
+    check("AffineGrid", theta, np.array(size), align_corners=align_corners)

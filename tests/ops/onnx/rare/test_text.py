@@ -5,7 +5,7 @@ import pytest
 from support.onnx_text import assert_matches_peer, parse
 from support.peer import Free, check
 
-from octavo.errors import InvalidValueError, UnsupportedError
+from octavo.errors import InvalidValueError
 from octavo.ops.core.build import evaluate
 
 WORDS = np.array([["The", "cat", "sat"]], object)
@@ -40,14 +40,19 @@ def test_string_split(delimiter, limit):
 
 
 @pytest.mark.parametrize(
-    "pattern", [r"\d+", r"\w+", r"[[:alpha:]_]+\z", r"[^[:punct:]]*", r"(?i)ab.", r"a\\z|é"]
+    "pattern",
+    [
+        r"\d+",
+        r"\w+",
+        r"[[:alpha:]_]+\z",
+        r"[^[:punct:]]*",
+        r"(?i)ab.",
+        r"a\\z|é",
+        "[[:^alpha:]]+",
+        "(?i)É",
+        r"\p{L}",
+    ],
 )
 def test_patterns_mean_what_they_do_in_re2(pattern):
     texts = np.array(["12", "١٢", "é", "aB_", "a\\z", "", "ab\n"], object)
     check("RegexFullMatch", Free(texts), pattern=pattern, typed=False)
-
-
-@pytest.mark.parametrize("pattern", ["[[:^alpha:]]", "(?i)é"])
-def test_patterns_that_python_would_misread_are_refused(pattern):
-    with pytest.raises(UnsupportedError):
-        evaluate("RegexFullMatch", [WORDS], {"pattern": pattern})

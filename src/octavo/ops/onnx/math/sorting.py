@@ -2,18 +2,25 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from octavo.dtypes.elements import BOOL, Array, is_float
 from octavo.graph.assumptions import require_at_most
-from octavo.graph.nodes import TensorType, Value, constant
+from octavo.graph.dims import Dim
+from octavo.graph.expression import Expr, apply, where
+from octavo.graph.nodes import TensorType, Value
 from octavo.ops.core.axes import normalize_axis
+from octavo.ops.core.build import compute, op
 from octavo.ops.core.operands import ARITHMETIC, single_size, widened
-from octavo.ops.core.shorthand import constants
-from octavo.ops.core.table import operator
+from octavo.ops.core.shorthand import constants, count_to, move_axis, widen
+from octavo.ops.core.staged import Evaluate, carrying_sizes
+from octavo.ops.core.table import composite, operator
+from octavo.ops.onnx.tensor.movement import reshaped
 
 INDEX = np.dtype(np.int64)
+_INT32_MAX = 2**31 - 1
 
 
 def _arg_rule(
@@ -25,16 +32,30 @@ def _arg_rule(
 
 
 def _arg_extreme(
-    method: str, data: Array, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
-) -> Array:
-    _arg_rule(constant(data), axis=axis)
-    searched = widened(np.flip(data, axis) if select_last_index else data)
-    found = getattr(searched, method)(axis, keepdims=bool(keepdims))
-    return np.asarray(data.shape[axis] - 1 - found if select_last_index else found, INDEX)
+    reduction: str, data: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+) -> Value:
+    """Find the extreme, and then the first or last position that holds it or NaN."""
+    shape = _arg_rule(data, axis=axis, keepdims=keepdims).shape
+    length = data.shape[axis]
+    dtype = np.int32 if isinstance(length, Dim) or length <= _INT32_MAX else np.int64
+    if dtype is np.int32:
+        require_at_most(length, _INT32_MAX, f"axis {axis} is too long")
+
+    def position(x: Expr, positions: Expr) -> Expr:
+        x = x.cast(np.uint8) if x.dtype == bool else widen(x)
+        found = apply("equal", x, apply(reduction, x))
+        if is_float(x.dtype):
+            found = found | ~apply("equal", x, x)
+        if select_last_index:
+            return apply("row_max", where(found, positions, 0)).cast(INDEX)
+        return apply("row_min", where(found, positions, np.iinfo(dtype).max)).cast(INDEX)
+
+    rows = move_axis(data, normalize_axis(axis, data.ndim), -1)
+    return reshaped(compute(position, rows, count_to(length, dtype)), shape)
 
 
-operator("ArgMax", ARITHMETIC | BOOL, rule=_arg_rule)(partial(_arg_extreme, "argmax"))
-operator("ArgMin", ARITHMETIC | BOOL, rule=_arg_rule)(partial(_arg_extreme, "argmin"))
+composite("ArgMax", ARITHMETIC | BOOL)(partial(_arg_extreme, "row_max"))
+composite("ArgMin", ARITHMETIC | BOOL)(partial(_arg_extreme, "row_min"))
 
 
 def _ranks(x: Array) -> Array:
@@ -60,7 +81,17 @@ def _top_k_rule(
     return TensorType(x.dtype, shape), TensorType(INDEX, shape)
 
 
-@operator("TopK", ARITHMETIC, rule=_top_k_rule)
+def _top_k_by_data(run: Evaluate, x: Array, k: Array, **attributes: Any) -> tuple[Array, ...]:
+    _top_k_rule(*constants(x, k), **attributes)
+    return tuple(run("octavo.TopKOfSize", [x, carrying_sizes([k.item()])], attributes, 2))
+
+
+@composite("octavo.TopKOfSize")
+def top_k_of_size(x: Value, k: Value, **attributes: int) -> tuple[Value, ...]:
+    return tuple(op.TopK(x, [k.shape[1]], outputs=2, **attributes))
+
+
+@operator("TopK", ARITHMETIC, rule=_top_k_rule, staged=_top_k_by_data)
 def top_k(
     x: Array, k: Array, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Array, Array]:

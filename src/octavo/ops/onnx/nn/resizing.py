@@ -1,27 +1,38 @@
-"""Resize, one axis at a time: gathers, and weights that are expressions of the position."""
+"""Resize, one axis at a time, with places and weights that are expressions of the position."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial, reduce
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from operator import index
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from octavo.dtypes.elements import Element, is_float, is_integer
+from octavo.dtypes.elements import Array, Element, is_float, is_integer
 from octavo.errors import InvalidTypeError, InvalidValueError
-from octavo.graph.assumptions import require_at_most
-from octavo.graph.dims import Dim, Size, typical
-from octavo.graph.expression import Expr, apply, clip, literal, quantize, where
+from octavo.graph.assumptions import may_guess, require_at_most, require_equal
+from octavo.graph.dims import Dim, Size, ceil_div, maximum, typical
+from octavo.graph.expression import Expr, apply, literal, quantize, where
 from octavo.graph.nodes import Value
 from octavo.ops.core.axes import normalize_axes
-from octavo.ops.core.build import as_value, compute, op
+from octavo.ops.core.build import as_value, call, compute, op
 from octavo.ops.core.operands import check_choice
-from octavo.ops.core.shorthand import along, count_to, expand, require_shape, zero_of
+from octavo.ops.core.shorthand import (
+    along,
+    constants,
+    count_to,
+    expand,
+    require_shape,
+    widen_value,
+    zero_of,
+)
+from octavo.ops.core.staged import Evaluate, carrying_sizes
 from octavo.ops.core.table import composite
+from octavo.ops.internal.interpolation import LONGEST_AXIS, nearest_place
 from octavo.ops.onnx.math.casting import cast_to
 from octavo.ops.onnx.tensor.movement import require_dimensions, reshaped
+
+Attributes = Mapping[str, Any]
 
 
 class _Geometry(NamedTuple):
@@ -31,8 +42,8 @@ class _Geometry(NamedTuple):
     before: Expr
     after: Expr
     scale: Expr
-    start: float
-    end: float
+    start: Expr
+    end: Expr
 
 
 def _half_pixel(g: _Geometry) -> Expr:
@@ -70,44 +81,72 @@ def check_interpolation(mode: str, dtype: Element) -> None:
         raise InvalidTypeError(f"{dtype} cannot be interpolated; use mode='nearest'")
 
 
-def cubic_weight(distance: Any, a: float, choose: Callable[..., Any] = where) -> Any:
-    """Keys' kernel at a distance, as an expression or, with `np.where`, as an array."""
+def cubic_weight(distance: Expr, a: float) -> Expr:
+    """Keys' kernel at a distance."""
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     far = (((distance - 5) * distance + 8) * distance - 4) * a
-    return choose(distance <= 1, near, choose(distance < 2, far, 0))
+    return where(distance <= 1, near, where(distance < 2, far, 0))
 
 
 class _Axis(NamedTuple):
-    """An axis to resize. Without a `scale`, it is the ratio of the lengths."""
+    """An axis to resize. Without a `scale`, it is the ratio of the lengths.
+
+    The last three fields are values where they are not known until the model runs.
+    """
 
     number: int
     before: Size
     after: Size
-    scale: float | None
-    start: float = 0.0
-    end: float = 1.0
+    scale: float | Value | None
+    start: float | Value = 0.0
+    end: float | Value = 1.0
 
 
-@dataclass(frozen=True)
-class _Method:
+class _Method(NamedTuple):
+    """The attributes that say how elements are computed."""
+
     mode: str
     coordinates: str
     rounding: str
     antialias: int
     cubic_coeff_a: float
     exclude_outside: int
-    dtype: Element
+    extrapolation_value: float
 
-    def tabulate(self, axis: _Axis, function: Callable[[Expr, Expr], Expr]) -> Value:
-        """Compute `function(source coordinate, last index)` for each output position."""
+    def apply(self, x: Value, axes: Sequence[_Axis]) -> Value:
+        if any(axis.after == 0 for axis in axes):
+            lengths = dict(enumerate(x.shape)) | {axis.number: axis.after for axis in axes}
+            return expand(zero_of(x.dtype), list(lengths.values()))
+        fits = self.mode == "nearest" or x.dtype == np.float32 or x.dtype.itemsize < 4
+        dtype = np.dtype(np.float32 if fits else np.float64)
+        y, sampled = x, [axis for axis in axes if not self.repeats(axis)]
+        for axis in sorted(sampled, key=_turn):
+            require_at_most(1, axis.before, f"axis {axis.number} is empty, and cannot grow")
+            longest = maximum(axis.before, axis.after)
+            require_at_most(longest, LONGEST_AXIS, f"axis {axis.number} is too long")
+            y = (self.nearest if self.mode == "nearest" else self.interpolate)(y, axis, dtype)
+        if y.dtype != x.dtype and is_integer(x.dtype):
+            y = compute(lambda y: quantize(y, literal(0, x.dtype)), y)
+        y = cast_to(y, x.dtype)
+        for axis in sampled if self.coordinates == "tf_crop_and_resize" else ():
+            inside = self.tabulate(axis, dtype, lambda at, g: (at >= 0) & (at <= g.before - 1))
+            outside = cast_to(as_value(np.float32(self.extrapolation_value)), x.dtype)
+            y = op.Where(along(inside, axis.number, y.ndim), y, outside)
+        return _repeated(y, {a.number: self.repeats(a) for a in axes if a not in sampled})
 
-        def entry(position: Expr, before: Expr, after: Expr) -> Expr:
-            scale = after / before if axis.scale is None else literal(axis.scale, self.dtype)
-            geometry = _Geometry(position.cast(self.dtype), before, after, scale, *axis[-2:])
-            return function(COORDINATES[self.coordinates](geometry), before - 1)
+    def tabulate(
+        self, axis: _Axis, dtype: Element, function: Callable[..., Expr], *operands: Any
+    ) -> Value:
+        """Compute `function(source coordinate, geometry, *operands)` for each output position."""
 
-        lengths = (cast_to(as_value(size), self.dtype) for size in (axis.before, axis.after))
-        return compute(entry, count_to(axis.after), *lengths)
+        def entry(*inputs: Expr) -> Expr:
+            position, before, after, scale, start, end = (x.cast(dtype) for x in inputs[:6])
+            scale = after / before if axis.scale is None else scale
+            geometry = _Geometry(position, before, after, scale, start, end)
+            return function(COORDINATES[self.coordinates](geometry), geometry, *inputs[6:])
+
+        numbers = (n if isinstance(n, Value) else dtype.type(n or 0) for n in axis[-3:])
+        return compute(entry, count_to(axis.after), axis.before, axis.after, *numbers, *operands)
 
     def repeats(self, axis: _Axis) -> int:
         """Return how often each input is repeated, if that is all there is to do, or else 0."""
@@ -123,47 +162,60 @@ class _Method:
         centered = "half_pixel" in self.coordinates and self.rounding.startswith("round")
         return factor * (self.mode == "nearest" and centered)
 
-    def nearest(self, x: Value, axis: _Axis) -> Value:
-        def chosen(source: Expr, last: Expr) -> Expr:
-            return clip(ROUNDINGS[self.rounding](source), 0, last).cast(np.int32)
+    def nearest(self, x: Value, axis: _Axis, dtype: Element) -> Value:
+        def chosen(source: Expr, _: _Geometry, size: Expr) -> Expr:
+            return nearest_place(ROUNDINGS[self.rounding](source), size)
 
-        return op.Gather(x, self.tabulate(axis, chosen), axis=axis.number)
+        return op.Gather(x, self.tabulate(axis, dtype, chosen, axis.before), axis=axis.number)
 
-    def interpolate(self, x: Value, axis: _Axis) -> Value:
-        # To antialias, the kernel is stretched to cover the inputs that one output stands for.
-        narrowing = 1.0
-        if self.antialias:
-            narrowing = min(1.0, axis.scale or index(axis.after) / index(axis.before))
-        radius = math.ceil((1 if self.mode == "linear" else 2) / narrowing)
+    def radius(self, axis: _Axis) -> Size:
+        """Return how many inputs on each side may count toward an output.
 
-        def place(tap: int, source: Expr, last: Expr) -> Expr:
-            return clip(apply("floor", source) + tap, 0, last).cast(np.int32)
+        To antialias, the filter is stretched to cover the inputs that one output stands for.
+        """
+        support, before, after = 1 if self.mode == "linear" else 2, axis.before, axis.after
+        if not self.antialias:
+            return support
+        if isinstance(axis.scale, float):
+            return math.ceil(support / min(axis.scale, 1))
+        # A length is at most half an element more than its scale gives.
+        halves = maximum(2 * after - (axis.scale is not None), 1)
+        return maximum(ceil_div(2 * support * before, halves), support)
 
-        def weight(tap: int, source: Expr, last: Expr) -> Expr:
-            at = apply("floor", source) + tap
-            distance = apply("abs", at - source) * narrowing
+    def interpolate(self, x: Value, axis: _Axis, dtype: Element) -> Value:
+        def place(source: Expr, _: _Geometry, tap: Expr, size: Expr) -> Expr:
+            return nearest_place(apply("floor", source) + tap.cast(dtype), size)
+
+        def weight(source: Expr, g: _Geometry, tap: Expr) -> Expr:
+            at = apply("floor", source) + tap.cast(dtype)
+            distance = apply("abs", at - source)
+            if self.antialias:
+                distance = distance * apply("min", g.scale, 1)
             share = apply("max", 1 - distance, 0)
             if self.mode == "cubic":
                 share = cubic_weight(distance, self.cubic_coeff_a)
-            return where((at >= 0) & (at <= last), share, 0) if self.exclude_outside else share
+            inside = (at >= 0) & (at <= g.before - 1)
+            return where(inside, share, 0) if self.exclude_outside else share
 
-        taps = range(1 - radius, radius + 1)
-        weights = [self.tabulate(axis, partial(weight, tap)) for tap in taps]
+        radius = self.radius(axis)
+        taps = along(op.Add(count_to(2 * radius, np.int64), 1 - radius), 0, 2)
+        places = self.tabulate(axis, dtype, place, taps, axis.before)
+        weights = self.tabulate(axis, dtype, weight, taps)
         if self.antialias or self.exclude_outside:
-            total = op.Sum(*weights)
-            weights = [
-                compute(lambda w, total: where(apply("equal", total, 0), w, w / total), w, total)
-                for w in weights
-            ]
-        terms = (
-            compute(
-                lambda x, w: x.cast(self.dtype) * w,
-                op.Gather(x, self.tabulate(axis, partial(place, tap)), axis=axis.number),
-                along(w, axis.number, x.ndim),
+            weights = compute(
+                lambda w, total: where(apply("equal", total, 0), w, w / total),
+                *(weights, op.ReduceSum(weights, [0])),
             )
-            for tap, w in zip(taps, weights, strict=True)
-        )
-        return reduce(op.Add, terms)
+        shape = [2 * radius, *(axis.after if a == axis.number else 1 for a in range(x.ndim))]
+        tables = (reshaped(table, shape) for table in (places, weights))
+        return call("octavo.WeightedGather", widen_value(x), *tables, axis=axis.number)
+
+
+def _turn(axis: _Axis) -> tuple[bool, int]:
+    """Shrink first and grow last, which keeps the tensors in between small. An inner axis is
+    gathered element by element, so it goes when the tensor is smallest."""
+    grows = typical(axis.after) > typical(axis.before)
+    return grows, -axis.number if grows else axis.number
 
 
 def _scaled_length(size: Size, scale: float) -> Size:
@@ -206,7 +258,69 @@ def _repeated(x: Value, factors: dict[int, int]) -> Value:
     return reshaped(expand(reshaped(x, split), stretched), merged)
 
 
-@composite("Resize")
+def _resized_axes(
+    attributes: Attributes, x: Value, roi: Value | None, scales: Value | None, sizes: Value | None
+) -> list[_Axis]:
+    policy = attributes["keep_aspect_ratio_policy"]
+    check_choice("keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller"))
+    numbers = normalize_axes(attributes["axes"] or range(x.ndim), x.ndim)
+    regions = [[0.0, 1.0]] * len(numbers)
+    if attributes["coordinate_transformation_mode"] == "tf_crop_and_resize":
+        if roi is None:
+            raise InvalidValueError("tf_crop_and_resize needs roi, with two ends for each axis")
+        require_shape(roi, (2 * len(numbers),), "roi, with two ends for each axis,")
+        regions = roi.constant.reshape(2, -1).T.tolist()
+    targets = _targets([x.shape[number] for number in numbers], scales, sizes, policy)
+    return [
+        _Axis(number, x.shape[number], *target, *region)
+        for number, target, region in zip(numbers, targets, regions, strict=True)
+    ]
+
+
+def _method(dtype: Element, attributes: Attributes) -> _Method:
+    mode, coordinates = attributes["mode"], attributes["coordinate_transformation_mode"]
+    check_interpolation(mode, dtype)
+    check_choice("coordinate_transformation_mode", coordinates, COORDINATES)
+    check_choice("nearest_mode", attributes["nearest_mode"], ROUNDINGS)
+    others = (attributes[name] for name in _Method._fields[3:])
+    return _Method(mode, coordinates, attributes["nearest_mode"], *others)
+
+
+def _resize_by_data(
+    run: Evaluate,
+    x: Array,
+    roi: Array | None = None,
+    scales: Array | None = None,
+    sizes: Array | None = None,
+    **attributes: Any,
+) -> Array:
+    """Work out the new lengths here, so that one plan serves for all of them."""
+    method = _method(x.dtype, attributes)
+    axes = _resized_axes(attributes, *constants(x, roi, scales, sizes))
+    axes = [axis for axis in axes if axis.after == 0 or method.repeats(axis) != 1]
+    numbers = np.array([[axis.scale or 0, axis.start, axis.end] for axis in axes], np.float64)
+    settings = {
+        "axes": tuple(axis.number for axis in axes),
+        "scaled": any(axis.scale for axis in axes),
+        "method": tuple(method),
+    }
+    lengths = carrying_sizes([axis.after for axis in axes])
+    return run("octavo.ResizeTo", [x, lengths, numbers], settings, 1)[0]
+
+
+@composite("octavo.ResizeTo")
+def resize_to(
+    x: Value, lengths: Value, numbers: Value, *, axes: Sequence[int], scaled: bool, method: Any
+) -> Value:
+    """`lengths` carries the axes' new lengths, and `numbers` has their scales, starts and ends."""
+    resized = []
+    for i, (number, after) in enumerate(zip(axes, lengths.shape[1:], strict=True)):
+        scale, start, end = (op.Gather(op.Gather(numbers, i), j) for j in range(3))
+        resized.append(_Axis(number, x.shape[number], after, scale if scaled else None, start, end))
+    return _Method(*method).apply(x, resized)
+
+
+@composite("Resize", staged=_resize_by_data)
 def resize(
     x: Value,
     roi: Value | None = None,
@@ -223,47 +337,13 @@ def resize(
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
 ) -> Value:
-    coordinates, policy = coordinate_transformation_mode, keep_aspect_ratio_policy
-    check_interpolation(mode, x.dtype)
-    check_choice("coordinate_transformation_mode", coordinates, COORDINATES)
-    check_choice("nearest_mode", nearest_mode, ROUNDINGS)
-    check_choice("keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller"))
-    fits = mode == "nearest" or x.dtype == np.float32 or x.dtype.itemsize < 4
-    dtype = np.dtype(np.float32 if fits else np.float64)
-    method = _Method(
-        mode, coordinates, nearest_mode, antialias, cubic_coeff_a, exclude_outside, dtype
-    )
-
-    numbers = normalize_axes(axes or range(x.ndim), x.ndim)
-    regions = [[0.0, 1.0]] * len(numbers)
-    if crops := coordinates == "tf_crop_and_resize":
-        if roi is None:
-            raise InvalidValueError("tf_crop_and_resize needs roi, with two ends for each axis")
-        require_shape(roi, (2 * len(numbers),), "roi, with two ends for each axis,")
-        regions = roi.constant.reshape(2, -1).T.tolist()
-    targets = _targets([x.shape[number] for number in numbers], scales, sizes, policy)
-    resized = [
-        _Axis(number, x.shape[number], *target, *region)
-        for number, target, region in zip(numbers, targets, regions, strict=True)
-    ]
-    if any(axis.after == 0 for axis in resized):
-        lengths = dict(enumerate(x.shape)) | {axis.number: axis.after for axis in resized}
-        return expand(zero_of(x.dtype), list(lengths.values()))
-
-    y, sampled = x, [axis for axis in resized if not method.repeats(axis)]
-    # Shrinking first and growing last keeps the tensors in between small.
-    for axis in sorted(
-        sampled, key=lambda a: (typical(a.after) / max(typical(a.before), 1), -a.number)
-    ):
-        require_at_most(1, axis.before, f"axis {axis.number} is empty, and cannot grow")
-        y = method.nearest(y, axis) if mode == "nearest" else method.interpolate(y, axis)
-    if y.dtype != x.dtype and is_integer(x.dtype):
-        y = compute(lambda y: quantize(y, literal(0, x.dtype)), y)
-    y = cast_to(y, x.dtype)
-    for axis in sampled if crops else ():
-        inside = method.tabulate(axis, lambda source, last: (source >= 0) & (source <= last))
-        outside = cast_to(as_value(np.float32(extrapolation_value)), x.dtype)
-        y = op.Where(along(inside, axis.number, y.ndim), y, outside)
-    return _repeated(
-        y, {axis.number: method.repeats(axis) for axis in resized if axis not in sampled}
-    )
+    attributes = locals()
+    method = _method(x.dtype, attributes)
+    resized = _resized_axes(attributes, x, roi, scales, sizes)
+    for i, axis in enumerate(resized):
+        # Exporters leave the batch free and yet fix its new size, which is not meant to mix images.
+        is_fixed_batch = axis.number == 0 and x.ndim > 2 and isinstance(axis.after, int)
+        if is_fixed_batch and axis.scale is None and may_guess(axis.before):
+            require_equal(axis.before, axis.after, "the batch is resized")
+            resized[i] = axis._replace(before=axis.after)
+    return method.apply(x, resized)

@@ -2,155 +2,181 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any
+from operator import and_, mul
+from typing import NamedTuple
 
 import numpy as np
 
-from octavo.dtypes.elements import Array
 from octavo.graph.assumptions import equal_share, require_at_most
-from octavo.graph.dims import product
-from octavo.graph.nodes import TensorType, Value
-from octavo.graph.primitives import cast
-from octavo.ops.core.operands import check_choice, widened
-from octavo.ops.core.shorthand import WIDE_FLOATS, constants, require_rank, require_shape
-from octavo.ops.core.table import operator
+from octavo.graph.dims import Shape, product
+from octavo.graph.expression import Expr, apply, clip, where
+from octavo.graph.nodes import Value
+from octavo.ops.core.build import call, compute, op
+from octavo.ops.core.operands import check_choice
+from octavo.ops.core.shorthand import (
+    WIDE_FLOATS,
+    along,
+    count_to,
+    expand,
+    flatten_from,
+    require_rank,
+    require_shape,
+    transpose,
+    widen,
+    widen_value,
+    zero_of,
+)
+from octavo.ops.core.table import composite
 from octavo.ops.core.windows import window_attributes, window_of
+from octavo.ops.internal.interpolation import LONGEST_AXIS, nearest_place
+from octavo.ops.onnx.math.casting import cast_to
 from octavo.ops.onnx.nn.convolution import conv_rule
 from octavo.ops.onnx.nn.resizing import check_interpolation, cubic_weight
-from octavo.ops.onnx.tensor.movement import require_dimensions
+from octavo.ops.onnx.tensor.movement import require_dimensions, reshaped
+
+_OFFSETS = {"nearest": (0,), "linear": (0, 1), "cubic": (-1, 0, 1, 2)}
 
 
-def _reflect(x: Array, size: int, align_corners: int) -> Array:
-    low, span = (0, size - 1) if align_corners else (-0.5, size)
-    folded = span - np.abs((x - low) % max(2 * span, 1) - span) + low
-    return np.where((x < low) | (x > low + span), folded, x)
+class _Tap(NamedTuple):
+    """The pixel that a coordinate reads along one axis, at one offset."""
+
+    place: Expr
+    weight: Expr
+    inside: Expr
 
 
-def _taps(
-    x: Array, size: int, mode: str, padding: str, align_corners: int
-) -> list[tuple[Array, Array]]:
-    """Return the pixels that the coordinates `x` read along one axis, each with its weights."""
-    if mode == "nearest":
-        x = np.rint(x)
-    if padding == "border":
-        x = x.clip(-1, size)
-    elif padding == "reflection":
-        x = _reflect(x, size, align_corners)
-    taps = []
-    for offset in {"nearest": (0,), "linear": (0, 1), "cubic": (-1, 0, 1, 2)}[mode]:
-        pixel = np.floor(x) + offset
-        distance = np.abs(pixel - x)
-        weight = cubic_weight(distance, -0.75, np.where) if mode == "cubic" else 1 - distance
-        if padding == "zeros":
-            weight = np.where((pixel >= 0) & (pixel < size), weight, 0)
-        elif padding == "reflection":
-            pixel = _reflect(pixel, size, align_corners)
-        taps.append((np.nan_to_num(pixel).clip(0, size - 1).astype(np.intp), weight))
-    return taps
+class _Sampler(NamedTuple):
+    mode: str = "linear"
+    padding: str = "zeros"
+    align_corners: int = 0
+
+    def read(self, pixels: Value, spatial: Shape, coordinates: Sequence[Value]) -> Value:
+        """Read an image, whose `spatial` axes are joined into its last, at coordinates in pixels.
+
+        Those have the rank of `pixels`, and there is one for each spatial axis.
+        """
+        require_at_most(1, product(spatial), "the image is empty, so it cannot be sampled")
+        require_at_most(product(spatial), LONGEST_AXIS, "the image has too many pixels")
+        rank, axis = len(spatial), pixels.ndim - 1
+        corners = np.array([*itertools.product(_OFFSETS[self.mode], repeat=rank)], np.float32)
+        offsets = [column.reshape(-1, *[1] * pixels.ndim) for column in corners.T]
+
+        def tabulate(function: Callable[[list[_Tap], Sequence[Expr]], Expr]) -> Value:
+            def entry(*operands: Expr) -> Expr:
+                taps = [self._tap(*operands[i::rank]) for i in range(rank)]
+                return function(taps, operands[2 * rank :])
+
+            return compute(entry, *coordinates, *offsets, *spatial)
+
+        def place(taps: list[_Tap], sizes: Sequence[Expr]) -> Expr:
+            flat = taps[0].place
+            for tap, size in zip(taps[1:], sizes[1:], strict=True):
+                flat = flat * size.cast(np.int32) + tap.place
+            return flat
+
+        def inside(taps: list[_Tap], _: Sequence[Expr]) -> Expr:
+            return reduce(and_, (tap.inside for tap in taps))
+
+        places = tabulate(place)
+        if self.mode == "nearest":
+            shape = (*pixels.shape[:-1], places.shape[-1])
+            places = expand(reshaped(places, places.shape[1:]), shape)
+            chosen = op.GatherElements(pixels, places, axis=axis)
+            if self.padding != "zeros":
+                return chosen
+            mask = tabulate(inside)
+            return op.Where(reshaped(mask, mask.shape[1:]), chosen, zero_of(pixels.dtype))
+
+        pixels = widen_value(pixels)
+        is_narrow = pixels.dtype == np.float32 or pixels.dtype.itemsize < 4
+
+        def weight(taps: list[_Tap], sizes: Sequence[Expr]) -> Expr:
+            share: Expr = reduce(mul, (tap.weight for tap in taps))
+            share = where(inside(taps, sizes), share, 0) if self.padding == "zeros" else share
+            return share if is_narrow else share.cast(np.float64)
+
+        return call("octavo.WeightedGather", pixels, places, tabulate(weight), axis=axis)
+
+    def _tap(self, x: Expr, offset: Expr, size: Expr) -> _Tap:
+        length = size.cast(x.dtype)
+        if self.mode == "nearest":
+            x = apply("rint", x)
+        if self.padding == "border":
+            x = clip(x, -1, length)
+        elif self.padding == "reflection":
+            x = self._reflected(x, length)
+        pixel = apply("floor", x) + offset.cast(x.dtype)
+        distance = apply("abs", pixel - x)
+        weight = cubic_weight(distance, -0.75) if self.mode == "cubic" else 1 - distance
+        read = self._reflected(pixel, length) if self.padding == "reflection" else pixel
+        return _Tap(nearest_place(read, size), weight, (pixel >= 0) & (pixel < length))
+
+    def _reflected(self, x: Expr, length: Expr) -> Expr:
+        low, span = (0, length - 1) if self.align_corners else (-0.5, length)
+        period = apply("max", 2 * span, 1)
+        phase = x - low - apply("floor", (x - low) / period) * period
+        return where((x < low) | (x > low + span), span - apply("abs", phase - span) + low, x)
 
 
-def _sample(
-    image: Array,
-    coordinates: Sequence[Array],
-    mode: str = "linear",
-    padding: str = "zeros",
-    align_corners: int = 0,
-) -> Array:
-    """Read `image[C, ...]` at coordinates in pixels, with one array for each spatial axis."""
-    spatial, pixels = image.shape[1:], image.reshape(len(image), math.prod(image.shape[1:]))
-    axes = zip(coordinates, spatial, strict=True)
-    total: Any = 0
-    for corner in itertools.product(*(_taps(*axis, mode, padding, align_corners) for axis in axes)):
-        places, weights = zip(*corner, strict=True)
-        values = pixels.take(np.ravel_multi_index(places, spatial), axis=1)
-        weight = reduce(np.multiply, weights)
-        # A pixel that has no weight must not spread its infinity or NaN.
-        np.copyto(values, "" if values.dtype == object else values.dtype.type(0), where=weight == 0)
-        if mode == "nearest":
-            return values
-        total += values * weight
-    return total
-
-
-def _grid_sample_rule(
-    x: Value, grid: Value, *, mode: str, padding_mode: str, **_: int
-) -> TensorType:
-    check_interpolation(mode, x.dtype)
-    check_choice("padding_mode", padding_mode, ("zeros", "border", "reflection"))
-    require_at_most(3, x.ndim, f"X has shape {list(x.shape)}, with no spatial axis")
-    spatial = require_rank(grid, x.ndim, "grid")[1:-1]
-    require_shape(grid, (x.shape[0], *spatial, x.ndim - 2), "grid")
-    return TensorType(x.dtype, (*x.shape[:2], *spatial))
-
-
-@operator("GridSample", rule=_grid_sample_rule)
+@composite("GridSample")
 def grid_sample(
-    x: Array,
-    grid: Array,
+    x: Value,
+    grid: Value,
     *,
     align_corners: int = 0,
     mode: str = "linear",
     padding_mode: str = "zeros",
-) -> Array:
-    shape = _grid_sample_rule(*constants(x, grid), mode=mode, padding_mode=padding_mode).shape
-    y = np.empty(shape, x.dtype)
-    for image, points, result in zip(widened(x), widened(grid), y, strict=True):
-        coordinates = [
-            (unit + 1) / 2 * (size - 1) if align_corners else ((unit + 1) * size - 1) / 2
-            for unit, size in zip(np.moveaxis(points, -1, 0)[::-1], x.shape[2:], strict=True)
-        ]
-        result[...] = cast(_sample(image, coordinates, mode, padding_mode, align_corners), x.dtype)
-    return y
+) -> Value:
+    check_interpolation(mode, x.dtype)
+    check_choice("padding_mode", padding_mode, ("zeros", "border", "reflection"))
+    require_at_most(3, x.ndim, f"X has shape {list(x.shape)}, with no spatial axis")
+    (batch, channels, *spatial), wanted = x.shape, require_rank(grid, x.ndim, "grid")[1:-1]
+    require_shape(grid, (batch, *wanted, len(spatial)), "grid")
 
+    def in_pixels(unit: Expr, size: Expr) -> Expr:
+        unit = widen(unit)
+        size = size.cast(unit.dtype)
+        return (unit + 1) / 2 * (size - 1) if align_corners else ((unit + 1) * size - 1) / 2
 
-def _affine_grid_rule(theta: Value, size: Value, **_: int) -> TensorType:
-    batch, _channels, *spatial = require_dimensions(size.sizes())
-    require_shape(theta, (batch, len(spatial), len(spatial) + 1), "theta")
-    return TensorType(theta.dtype, (batch, *spatial, len(spatial)))
-
-
-@operator("AffineGrid", WIDE_FLOATS, rule=_affine_grid_rule)
-def affine_grid(theta: Array, size: Array, *, align_corners: int = 0) -> Array:
-    shape = _affine_grid_rule(*constants(theta, size)).shape
-    units = [
-        np.linspace(-1, 1, count) * (1 if align_corners else (count - 1) / max(count, 1))
-        for count in size[2:].tolist()
+    points = reshaped(grid, (batch, 1, product(wanted), len(spatial)))
+    coordinates = [
+        compute(in_pixels, op.Gather(points, len(spatial) - 1 - axis, axis=3), size)
+        for axis, size in enumerate(spatial)
     ]
-    points = np.stack(np.meshgrid(*units, indexing="ij")[::-1], axis=-1).reshape(-1, len(units))
-    matrices = theta.astype(np.float64).mT
-    return (points @ matrices[:, :-1] + matrices[:, -1:]).reshape(shape).astype(theta.dtype)
+    sampler = _Sampler(mode, padding_mode, align_corners)
+    y = sampler.read(flatten_from(x, 2), tuple(spatial), coordinates)
+    return reshaped(cast_to(y, x.dtype), (batch, channels, *wanted))
 
 
-def _deform_conv_rule(
+@composite("AffineGrid", WIDE_FLOATS)
+def affine_grid(theta: Value, size: Value, *, align_corners: int = 0) -> Value:
+    batch, _channels, *spatial = require_dimensions(size.sizes())
+    rank = len(spatial)
+    require_shape(theta, (batch, rank, rank + 1), "theta")
+    matrices = reshaped(widen_value(theta), (batch, *[1] * rank, rank, rank + 1))
+
+    def unit(position: Expr, count: Expr) -> Expr:
+        position, count = position.cast(matrices.dtype), count.cast(matrices.dtype)
+        if align_corners:
+            return 2 * position / apply("max", count - 1, 1) - 1
+        return (2 * position + 1) / count - 1
+
+    grid = op.Gather(matrices, rank, axis=-1)
+    for axis, count in enumerate(spatial):
+        units = along(compute(unit, count_to(count), count), axis + 1, rank + 2)
+        grid = op.Add(grid, op.Mul(units, op.Gather(matrices, rank - 1 - axis, axis=-1)))
+    return cast_to(grid, theta.dtype)
+
+
+@composite("DeformConv", WIDE_FLOATS)
+def deform_conv(
     x: Value,
     w: Value,
     offset: Value,
     b: Value | None = None,
     mask: Value | None = None,
-    *,
-    offset_group: int,
-    **attributes: Any,
-) -> TensorType:
-    result = conv_rule(x, w, b, **attributes)
-    batch, _, *spatial = result.shape
-    problem = f"{x.shape[1]} channels do not make {offset_group} groups of offsets"
-    equal_share(x.shape[1], offset_group, problem)
-    taps = offset_group * product(w.shape[2:])
-    require_shape(offset, (batch, taps * len(spatial), *spatial), "offset")
-    if mask:
-        require_shape(mask, (batch, taps, *spatial), "mask")
-    return result
-
-
-@operator("DeformConv", WIDE_FLOATS, rule=_deform_conv_rule)
-def deform_conv(
-    x: Array,
-    w: Array,
-    offset: Array,
-    b: Array | None = None,
-    mask: Array | None = None,
     *,
     dilations: Sequence[int] | None = None,
     group: int = 1,
@@ -158,24 +184,38 @@ def deform_conv(
     offset_group: int = 1,
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
-) -> Array:
+) -> Value:
+    """An im2col that samples between the pixels, and a matrix product."""
     attributes = window_attributes(locals())
-    inputs = constants(x, w, offset, b, mask)
-    shape = _deform_conv_rule(*inputs, offset_group=offset_group, **attributes).shape
+    batch, filters, *outputs = conv_rule(x, w, b, **attributes).shape
     window, rank = window_of(x.shape[2:], w.shape[2:], attributes), x.ndim - 2
-    images, taps = widened(x), math.prod(window.kernel)
-    y = np.zeros((len(x), group, len(w) // group, math.prod(offset.shape[2:])), images.dtype)
-    filters = widened(w).reshape(*y.shape[1:3], w.shape[1], taps)
-    shifts = widened(offset).reshape(len(x), offset_group, taps, rank, y.shape[3])
-    gains = None if mask is None else widened(mask).reshape(len(x), offset_group, taps, 1, -1)
-    outputs = np.indices(offset.shape[2:]).reshape(rank, -1).T
-    origins = outputs * window.strides - np.array(window.pads_before)
-    for n, (number, tap) in itertools.product(range(len(x)), enumerate(np.ndindex(window.kernel))):
-        regular = (origins + np.multiply(tap, window.dilations)).T.astype(y.dtype)
-        parts = zip(np.split(images[n], offset_group), shifts[n, :, number], strict=True)
-        read = np.stack([_sample(part, list(regular + shift)) for part, shift in parts])
-        read = read if gains is None else read * gains[n, :, number]
-        y[n] += filters[..., number] @ read.reshape(group, w.shape[1], -1)
-    if b is not None:
-        y += widened(b).reshape(group, -1, 1)
-    return y.reshape(shape).astype(x.dtype, copy=False)
+    problem = f"{x.shape[1]} channels do not make {offset_group} groups of offsets"
+    channels = equal_share(x.shape[1], offset_group, problem)
+    taps, count = math.prod(window.kernel), product(outputs)
+    require_shape(offset, (batch, offset_group * taps * rank, *outputs), "offset")
+
+    def by_output(per_tap: Value) -> Value:
+        """[batch, offset groups, taps, *outputs] becomes a row of each output's taps in turn."""
+        rows = transpose(reshaped(per_tap, (batch, offset_group, taps, count)), (0, 1, 3, 2))
+        return reshaped(rows, (batch, offset_group, 1, count * taps))
+
+    shifts = reshaped(widen_value(offset), (batch, offset_group, taps, rank, *outputs))
+    coordinates = []
+    for axis, steps in enumerate(np.indices(window.kernel).reshape(rank, taps, *[1] * rank)):
+        starts = op.Mul(count_to(outputs[axis], np.int64), window.strides[axis])
+        reach = op.Sub(steps * window.dilations[axis], window.pads_before[axis])
+        regular = cast_to(op.Add(along(starts, axis, rank), reach), shifts.dtype)
+        coordinates.append(by_output(op.Add(op.Gather(shifts, axis, axis=3), regular)))
+    pixels = reshaped(x, (batch, offset_group, channels, product(x.shape[2:])))
+    read = _Sampler().read(pixels, x.shape[2:], coordinates)
+    if mask:
+        require_shape(mask, (batch, offset_group * taps, *outputs), "mask")
+        read = op.Mul(read, by_output(widen_value(mask)))
+
+    depth, width = w.shape[1], filters // group
+    patches = transpose(reshaped(read, (batch, group, depth, count, taps)), (0, 1, 3, 4, 2))
+    columns = transpose(reshaped(widen_value(w), (group, width, depth, taps)), (0, 3, 2, 1))
+    leading = (group,) if group > 1 else ()
+    y = op.MatMul(flatten_from(patches, 3), reshaped(columns, (*leading, taps * depth, width)))
+    y = reshaped(transpose(y, (0, 1, 3, 2)), (batch, filters, *outputs))
+    return cast_to(op.Add(y, along(widen_value(b), 1, y.ndim)) if b else y, x.dtype)

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from octavo.dtypes.elements import ANY, Array
-from octavo.errors import InvalidIndexError
 from octavo.graph.assumptions import equal_share, require_at_most, require_equal
 from octavo.graph.dims import Shape, Size, ceil_div, maximum, product
 from octavo.graph.nodes import TensorType, Value
-from octavo.ops.core.build import op
+from octavo.ops.core.build import compute, op
 from octavo.ops.core.operands import widened
 from octavo.ops.core.shorthand import (
     WIDE_FLOATS,
     constants,
     expand,
+    flatten_from,
     require_rank,
     require_shape,
     transpose,
@@ -32,7 +32,9 @@ from octavo.ops.core.windows import (
     window_attributes,
     window_of,
 )
+from octavo.ops.onnx.math.casting import cast_to
 from octavo.ops.onnx.quantization.linear import broadcastable, is_per_tensor
+from octavo.ops.onnx.tensor.gathering import check_index_dtype, never_from_the_end
 from octavo.ops.onnx.tensor.movement import require_dimensions, reshaped, sliced
 
 
@@ -202,32 +204,25 @@ def columns_to_image(
     return y.astype(x.dtype, copy=False)
 
 
-def _max_unpool_rule(
-    x: Value, indices: Value, output_shape: Value | None = None, **attributes: Any
-) -> TensorType:
-    require_shape(indices, x.shape, "I")
-    if output_shape:
-        require_shape(output_shape, (x.ndim,), "output_shape")
-        return TensorType(x.dtype, require_dimensions(output_shape.sizes()))
-    window = _transposed_window(x.shape[2:], attributes["kernel_shape"], attributes)
-    return TensorType(x.dtype, (*x.shape[:2], *window.output))
-
-
-@operator("MaxUnpool", WIDE_FLOATS, rule=_max_unpool_rule)
+@composite("MaxUnpool", WIDE_FLOATS)
 def max_unpool(
-    x: Array,
-    indices: Array,
-    output_shape: Array | None = None,
+    x: Value,
+    indices: Value,
+    output_shape: Value | None = None,
     *,
     kernel_shape: Sequence[int],
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
-) -> Array:
+) -> Value:
     attributes = window_attributes(locals())
-    y = np.zeros(
-        _max_unpool_rule(*constants(x, indices, output_shape), **attributes).shape, x.dtype
-    )
-    if ((indices < 0) | (indices >= y.size)).any():
-        raise InvalidIndexError(f"the indices must be from 0 to {y.size - 1}")
-    y.put(indices, x)
-    return y
+    check_index_dtype(indices)
+    require_shape(indices, x.shape, "I")
+    if output_shape:
+        require_shape(output_shape, (x.ndim,), "output_shape")
+        shape = require_dimensions(output_shape.sizes())
+    else:
+        window = _transposed_window(x.shape[2:], tuple(kernel_shape), attributes)
+        shape = (*x.shape[:2], *window.output)
+    places = compute(never_from_the_end, cast_to(indices, np.int64), product(shape))
+    zeros = expand(zero_of(x.dtype), (product(shape),))
+    return reshaped(op.ScatterElements(zeros, flatten_from(places, 0), flatten_from(x, 0)), shape)

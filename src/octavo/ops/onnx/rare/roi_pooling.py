@@ -13,7 +13,7 @@ from octavo.ops.core.operands import widened
 from octavo.ops.core.shorthand import WIDE_FLOATS, constants, require_rank, require_shape
 from octavo.ops.core.table import operator
 from octavo.ops.core.windows import per_axis
-from octavo.ops.onnx.nn.detection import images_of
+from octavo.ops.onnx.nn.roi_align import images_of
 
 
 def _max_roi_pool_rule(
@@ -40,9 +40,15 @@ def max_roi_pool(
     y = np.zeros(_max_roi_pool_rule(*constants(x, rois), pooled_shape=pooled_shape).shape, x.dtype)
     scaled = widened(rois[:, 1:]) * spatial_scale
     corners = np.trunc(scaled + np.copysign(0.5, scaled)).astype(np.int64).tolist()
-    for result, image, box in zip(y, images_of(widened(x), rois[:, 0]), corners, strict=True):
+    channels_last = np.ascontiguousarray(np.moveaxis(widened(x), 1, -1))
+    for result, image, box in zip(y, images_of(channels_last, rois[:, 0]), corners, strict=True):
         rows, columns = map(_whole_bins, box[1::-1], box[:1:-1], pooled_shape)
-        for (i, row), (j, column) in itertools.product(enumerate(rows), enumerate(columns)):
-            if (part := image[:, row, column]).size:
-                result[:, i, j] = part.max(axis=(1, 2))
+        span = slice(columns[0].start, columns[-1].stop)
+        if not (bands := [(i, b) for i, row in enumerate(rows) if (b := image[row, span]).size]):
+            continue
+        filled = [i for i, _ in bands]
+        maxima = np.stack([band.max(axis=0) for _, band in bands], axis=1)
+        for j, column in enumerate(columns):
+            if (part := maxima[column.start - span.start : column.stop - span.start]).size:
+                result[:, filled, j] = part.max(axis=0).T
     return y

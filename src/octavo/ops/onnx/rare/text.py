@@ -7,30 +7,13 @@ from typing import Any
 import numpy as np
 
 from octavo.dtypes.elements import Array
-from octavo.errors import InvalidModelError, InvalidValueError, UnsupportedError
+from octavo.errors import InvalidModelError, InvalidValueError
 from octavo.ops.core.operands import check_choice
+from octavo.ops.core.re2_patterns import compile_re2
 from octavo.ops.core.table import operator
 
 _STRINGS = frozenset({"object"})
 _CASE_CHANGES: dict[str, Any] = {"LOWER": str.lower, "UPPER": str.upper, "NONE": str}
-# RE2's syntax that Python's lacks. Python would read a named class as a list of letters.
-_RE2_SPELLINGS = {
-    "[:alnum:]": "0-9A-Za-z",
-    "[:alpha:]": "A-Za-z",
-    "[:ascii:]": r"\x00-\x7f",
-    "[:blank:]": r"\t ",
-    "[:cntrl:]": r"\x00-\x1f\x7f",
-    "[:digit:]": "0-9",
-    "[:graph:]": "!-~",
-    "[:lower:]": "a-z",
-    "[:print:]": " -~",
-    "[:punct:]": r"!-/:-@\[-`{-~",
-    "[:space:]": r"\s",
-    "[:upper:]": "A-Z",
-    "[:word:]": r"\w",
-    "[:xdigit:]": "0-9A-Fa-f",
-    r"\z": r"\Z",
-}
 
 
 @operator("StringConcat", _STRINGS)
@@ -58,19 +41,7 @@ def string_split(X: Array, *, delimiter: str = "", maxsplit: int = -1) -> tuple[
 
 @operator("RegexFullMatch", _STRINGS)
 def regex_full_match(X: Array, *, pattern: str) -> Array:
-    """The pattern is RE2's, whose classes such as digits and words hold only ASCII."""
-
-    def respelled(token: re.Match[str]) -> str:
-        if token[0].startswith("[") and token[0] not in _RE2_SPELLINGS:
-            raise UnsupportedError(f"the class {token[0]} is not supported; list its characters")
-        return _RE2_SPELLINGS.get(token[0], token[0])
-
-    if not pattern.isascii() and re.search(r"\(\?\w*i", pattern):
-        raise UnsupportedError("only ASCII letters can be matched in either case; list both cases")
-    try:
-        compiled = re.compile(re.sub(r"\\.|\[:\^?\w+:\]", respelled, pattern), re.ASCII)
-    except re.error as error:
-        raise InvalidValueError(f"the pattern {pattern!r} cannot be read: {error}") from error
+    compiled = compile_re2(pattern)
     return np.array([bool(compiled.fullmatch(text)) for text in X.flat], bool).reshape(X.shape)
 
 

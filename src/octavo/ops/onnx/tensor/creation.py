@@ -56,4 +56,9 @@ def arange(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> 
     dtype, (length,) = _range_rule(constant(start), constant(limit), constant(delta))
     working = dtype if working_dtype(dtype) == dtype else from_onnx(stash_type)
     first, step = start.reshape(()).astype(working), delta.reshape(()).astype(working)
-    return (first + np.arange(index(length)).astype(working) * step).astype(dtype, copy=False)
+    numbers = np.arange(index(length)).astype(working, copy=False)
+    if step != 1:
+        numbers *= step
+    if first != 0 or step < 0:  # Even 0 makes the first element of a falling range +0.
+        numbers += first
+    return numbers.astype(dtype, copy=False)

@@ -7,10 +7,13 @@ import numpy as np
 from octavo.dtypes.elements import Array, is_integer
 from octavo.errors import InvalidIndexError, InvalidTypeError, InvalidValueError
 from octavo.graph.assumptions import require_at_most, require_equal
+from octavo.graph.expression import Expr, apply, where
 from octavo.graph.nodes import TensorType, Value
 from octavo.ops.core.axes import normalize_axis
-from octavo.ops.core.shorthand import BYTES, constants, require_shape
-from octavo.ops.core.table import Trait, operator
+from octavo.ops.core.build import compute, op
+from octavo.ops.core.shorthand import BYTES, along, constants, count_to, expand, require_shape
+from octavo.ops.core.table import Trait, composite, operator
+from octavo.ops.onnx.math.casting import cast_to
 
 Coordinates = tuple[Array, ...]
 
@@ -123,28 +126,31 @@ def compress(input: Array, condition: Array, *, axis: int | None = None) -> Arra
     if condition.ndim != 1 or condition.dtype != bool:
         raise InvalidTypeError("the condition must be a vector of bool")
     data = input.reshape(-1) if axis is None else input
-    return gather(data, np.flatnonzero(condition), axis=axis or 0)
+    axis = normalize_axis(axis or 0, data.ndim)
+    chosen = np.flatnonzero(condition)
+    checked_indices(chosen[-1:], data.shape[axis], axis)
+    return data.take(chosen, axis)
 
 
-def _reverse_rule(
+def never_from_the_end(index: Expr, size: Expr) -> Expr:
+    """Move a negative index out of range, where a gather or scatter would count it from the end."""
+    return where(index < 0, apply("min", index, -1 - size), index)
+
+
+@composite("ReverseSequence")
+def reverse_sequence(
     input: Value, sequence_lens: Value, *, batch_axis: int = 1, time_axis: int = 0
-) -> TensorType:
+) -> Value:
     if {batch_axis, time_axis} != {0, 1} or input.ndim < 2:
         raise InvalidValueError("batch_axis and time_axis must be the input's first two axes")
     check_index_dtype(sequence_lens)
     require_shape(sequence_lens, (input.shape[batch_axis],), "sequence_lens")
-    return TensorType(input.dtype, input.shape)
+    steps, lengths = input.shape[time_axis], cast_to(sequence_lens, np.int64)
 
+    def source(time: Expr, length: Expr, steps: Expr) -> Expr:
+        within = where(time < length, length - 1 - time, time)
+        return where(length < 0, never_from_the_end(length, steps), within)
 
-@operator("ReverseSequence", rule=_reverse_rule)
-def reverse_sequence(
-    input: Array, sequence_lens: Array, *, batch_axis: int = 1, time_axis: int = 0
-) -> Array:
-    _reverse_rule(*constants(input, sequence_lens), batch_axis=batch_axis, time_axis=time_axis)
-    steps = input.shape[time_axis]
-    if np.any(outside := (sequence_lens < 0) | (sequence_lens > steps)):
-        raise InvalidIndexError(f"length {sequence_lens[outside][0]} is not from 0 to {steps}")
-    coordinates: list[Array] = list(np.indices(input.shape[:2], sparse=True))
-    times, lengths = coordinates[time_axis], sequence_lens.astype(np.intp)[coordinates[batch_axis]]
-    coordinates[time_axis] = np.where(times < lengths, lengths - 1 - times, times)
-    return input[tuple(coordinates)]
+    times = along(count_to(steps, np.int64), time_axis, input.ndim)
+    sources = compute(source, times, along(lengths, batch_axis, input.ndim), steps)
+    return op.GatherElements(input, expand(sources, input.shape), axis=time_axis)

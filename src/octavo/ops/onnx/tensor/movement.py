@@ -12,8 +12,15 @@ import numpy as np
 
 from octavo.dtypes.elements import Array
 from octavo.errors import InvalidValueError
-from octavo.graph.assumptions import broadcast, require_at_most, require_equal, resolve
-from octavo.graph.dims import Dim, Size, bounds, ceil_div, maximum, minimum, product, typical
+from octavo.graph.assumptions import (
+    assume_not_negative,
+    assumed_sign,
+    broadcast,
+    require_at_most,
+    require_equal,
+    resolve,
+)
+from octavo.graph.dims import Dim, Size, ceil_div, maximum, minimum, product
 from octavo.graph.nodes import TensorType, Value, constant
 from octavo.ops.core.axes import normalize_axes, normalize_axis
 from octavo.ops.core.build import op
@@ -145,14 +152,11 @@ class _Window(NamedTuple):
 
 
 def count_steps(start: Size, end: Size, step: int) -> Size:
-    """Return the length of `range(start, end, step)`, assuming a symbolic one runs forward."""
+    """Return the length of `range(start, end, step)`."""
     if step == 0:
         raise InvalidValueError("a step cannot be 0")
     distance = resolve(end - start if step > 0 else start - end)
-    if bounds(distance)[1] <= 0:
-        return 0
-    require_at_most(0, distance, f"the range from {start} to {end} runs backward")
-    return ceil_div(distance, abs(step))
+    return ceil_div(distance if assume_not_negative(distance) else maximum(distance, 0), abs(step))
 
 
 def _clamp(position: Size, size: Size, low: int, high: Size) -> Size:
@@ -161,23 +165,18 @@ def _clamp(position: Size, size: Size, low: int, high: Size) -> Size:
     if isinstance(size, Dim) and not isinstance(position, Dim) and abs(position) >= FAR:
         if abs(position) < 2**62:
             require_at_most(size, abs(position) - 1, problem)
-        return high if position > 0 else _at_most(low, high, problem)
-    least, most = bounds(position)
-    backward = least < 0 and (most <= 0 or typical(position) < 0)
-    require_at_most(0, -1 - position if backward else position, problem)
-    from_front = position + size if backward else position
+        return high if position > 0 else _at_most(low, high)
+    sign = assumed_sign(position)
+    is_backward = int(sign < 0) if sign else minimum(maximum(-position, 0), 1)
+    from_front = position + size * is_backward
     if not isinstance(position, Dim) and abs(position) > NEAR:
         return minimum(maximum(from_front, low), high)
-    return _at_most(-_at_most(-from_front, -low, problem), high, problem)
+    return _at_most(-_at_most(-from_front, -low), high)
 
 
-def _at_most(value: Size, limit: Size, problem: str) -> Size:
-    """Return the lower of the two, assuming that it is `value` unless it never is."""
-    least, most = bounds(value - limit)
-    if least >= 0 and most > 0:
-        return limit
-    require_at_most(value, limit, problem)
-    return value
+def _at_most(value: Size, limit: Size) -> Size:
+    """Return the lower of the two, which ordinarily is `value`."""
+    return value if assume_not_negative(limit - value) else minimum(value, limit)
 
 
 def _windows(

@@ -1,17 +1,16 @@
 """Padding and cropping, as slices of the input joined to it."""
 
-from operator import index
-
 import numpy as np
 
 from octavo.errors import InvalidValueError
-from octavo.graph.assumptions import require_at_most, require_equal
-from octavo.graph.dims import Dim, Size, maximum, typical
+from octavo.graph.assumptions import assume_not_negative, require_at_most, require_equal
+from octavo.graph.dims import Dim, Size, maximum
+from octavo.graph.expression import Expr, apply
 from octavo.graph.nodes import Value
 from octavo.ops.core.axes import normalize_axes
-from octavo.ops.core.build import op
+from octavo.ops.core.build import compute, op
 from octavo.ops.core.operands import check_choice, common_dtype
-from octavo.ops.core.shorthand import scalar, zero_of
+from octavo.ops.core.shorthand import count_to, scalar, zero_of
 from octavo.ops.core.table import composite
 from octavo.ops.onnx.tensor.movement import reshaped, sliced
 
@@ -62,10 +61,22 @@ def _with_size(data: Value, axis: int, size: Size) -> list[Size]:
 
 
 def _cropped_and_added(amount: Size) -> tuple[Size, Size]:
-    """Split an amount of padding by the sign that it ordinarily has."""
-    parts = (-amount, 0) if typical(amount) < 0 else (0, amount)
-    require_at_most(0, sum(parts), f"the padding {amount} changes sign")
-    return parts
+    """Split an amount of padding of either sign. One of the two parts is 0."""
+    cropped = maximum(-amount, 0)
+    return cropped, amount + cropped
+
+
+def _folded(data: Value, axis: int, before: Size, after: Size, mode: str) -> Value:
+    """Reflect or wrap by any amounts, which may pass the axis' length several times."""
+    size = data.shape[axis]
+
+    def source(position: Expr, before: Expr, period: Expr) -> Expr:
+        phase = apply("mod", position - before, period)
+        return phase if mode == "wrap" else apply("min", phase, period - phase)
+
+    period = size if mode == "wrap" else maximum(2 * size - 2, 1)
+    sources = compute(source, count_to(before + size + after, np.int64), before, period)
+    return op.Gather(data, sources, axis=axis)
 
 
 def _pad_axis(data: Value, axis: int, before: Size, after: Size, mode: str, fill: Value) -> Value:
@@ -85,15 +96,9 @@ def _pad_axis(data: Value, axis: int, before: Size, after: Size, mode: str, fill
     if mode != "constant":
         require_at_most(1, kept, problem)
     if mode in ("reflect", "wrap"):
-        available = kept - (mode == "reflect")
-        if not any(isinstance(n, Dim) for n in (kept, before, after)) and (
-            max(before, after) > available
-        ):
-            period = index(kept) if mode == "wrap" else max(2 * index(kept) - 2, 1)
-            phases = np.arange(-index(before), index(kept + after), dtype=np.int64) % period
-            sources = phases if mode == "wrap" else np.minimum(phases, period - phases)
-            return op.Gather(data, sources, axis=axis)
-        require_at_most(maximum(before, after), available, problem)
+        spare = kept - (mode == "reflect") - maximum(before, after)
+        if not assume_not_negative(spare):
+            return _folded(data, axis, before, after, mode)
 
     def margin(length: Size, *, leading: bool) -> Value:
         shape = _with_size(data, axis, length)
@@ -105,9 +110,9 @@ def _pad_axis(data: Value, axis: int, before: Size, after: Size, mode: str, fill
         if mode == "wrap":
             first = kept - length if leading else 0
             return sliced(data, axis, first, first + length)
-        first = 1 if leading else kept - 1 - length
-        forward = sliced(data, axis, first, first + length)
-        return op.Slice(forward, [-1], [-(2**63)], [axis], [-1])
+        backward = op.Slice(data, [-1], [-(2**63)], [axis], [-1])
+        first = kept - 1 - length if leading else 1
+        return sliced(backward, axis, first, first + length)
 
     leading = [] if before == 0 else [margin(before, leading=True)]
     trailing = [] if after == 0 else [margin(after, leading=False)]

@@ -3,18 +3,22 @@
 import numpy as np
 
 from octavo.dtypes.elements import NUMBERS, Array, is_integer, name_of
-from octavo.errors import InvalidIndexError, InvalidTypeError, InvalidValueError
+from octavo.errors import InvalidTypeError, InvalidValueError
 from octavo.graph.assumptions import require_at_most
+from octavo.graph.expression import Expr, apply, where
 from octavo.graph.nodes import TensorType, Value
 from octavo.ops.core.axes import normalize_axis
+from octavo.ops.core.build import as_value, compute, op
 from octavo.ops.core.operands import check_choice, common_dtype, working_dtype
-from octavo.ops.core.shorthand import constants, require_shape
-from octavo.ops.core.table import operator
+from octavo.ops.core.shorthand import along, constants, count_to, expand, require_shape
+from octavo.ops.core.table import composite, operator
+from octavo.ops.onnx.math.casting import cast_to
 from octavo.ops.onnx.tensor.gathering import (
     Coordinates,
     check_index_dtype,
     element_coordinates,
     elements_rule,
+    never_from_the_end,
     tuple_coordinates,
     tuples_rule,
 )
@@ -84,14 +88,15 @@ def scatter_nd(data: Array, indices: Array, updates: Array, *, reduction: str = 
     return _scatter(data[None], tuple_coordinates(data, indices, 0), updates, reduction)[0, ...]
 
 
-def _tensor_scatter_rule(
+@composite("TensorScatter")
+def tensor_scatter(
     past_cache: Value,
     update: Value,
     write_indices: Value | None = None,
     *,
     axis: int = -2,
     mode: str = "linear",
-) -> TensorType:
+) -> Value:
     check_choice("mode", mode, ("linear", "circular"))
     shape = past_cache.shape
     if (axis := normalize_axis(axis, len(shape))) == 0:
@@ -101,28 +106,14 @@ def _tensor_scatter_rule(
     if write_indices:
         check_index_dtype(write_indices)
         require_shape(write_indices, shape[:1], "write_indices")
-    return TensorType(common_dtype(past_cache, update), shape)
+    starts = cast_to(write_indices, np.int64) if write_indices else as_value([0])
 
+    def position(start: Expr, step: Expr, capacity: Expr) -> Expr:
+        if mode == "linear":
+            return where(start < 0, never_from_the_end(start, capacity), start + step)
+        period = apply("max", capacity, 1)
+        return apply("mod", apply("mod", start, period) + step, period)
 
-@operator("TensorScatter", rule=_tensor_scatter_rule)
-def tensor_scatter(
-    past_cache: Array,
-    update: Array,
-    write_indices: Array | None = None,
-    *,
-    axis: int = -2,
-    mode: str = "linear",
-) -> Array:
-    _tensor_scatter_rule(*constants(past_cache, update, write_indices), axis=axis, mode=mode)
-    capacity, length = past_cache.shape[axis], update.shape[axis]
-    starts = np.zeros(len(update), np.int64) if write_indices is None else write_indices
-    if mode == "linear" and np.any(outside := (starts < 0) | (starts > capacity - length)):
-        raise InvalidIndexError(
-            f"{length} entries from index {starts[outside][0]} do not fit in a cache of {capacity}"
-        )
-    period = max(capacity, 1)
-    positions = (starts.astype(np.int64)[:, None] % period + np.arange(length)) % period
-    present = past_cache.copy()
-    batches = np.arange(len(update))[:, None]
-    np.moveaxis(present, axis, 1)[batches, positions] = np.moveaxis(update, axis, 1)
-    return present
+    steps = along(count_to(update.shape[axis], np.int64), axis, len(shape))
+    positions = compute(position, along(starts, 0, len(shape)), steps, shape[axis])
+    return op.ScatterElements(past_cache, expand(positions, update.shape), update, axis=axis)

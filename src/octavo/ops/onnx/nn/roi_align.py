@@ -1,4 +1,4 @@
-"""Operators on boxes: pooling over regions, and suppression of overlaps."""
+"""RoiAlign: pooling over boxes."""
 
 import math
 from collections.abc import Iterator
@@ -9,11 +9,15 @@ import numpy as np
 from octavo.dtypes.elements import Array
 from octavo.errors import InvalidIndexError, InvalidValueError
 from octavo.graph.assumptions import require_at_most
-from octavo.graph.nodes import TensorType, Value, constant
+from octavo.graph.nodes import TensorType, Value
 from octavo.ops.core.operands import check_choice, widened
 from octavo.ops.core.shorthand import WIDE_FLOATS, constants, require_rank, require_shape
 from octavo.ops.core.table import operator
 from octavo.ops.core.windows import per_axis
+from octavo.ops.onnx.tensor.gathering import check_index_dtype
+
+_TRANSFORMATIONS = ("half_pixel", "output_half_pixel")
+_MOST_SAMPLES = 1024
 
 
 def images_of(x: Array, batch_indices: Array) -> Iterator[Array]:
@@ -23,12 +27,28 @@ def images_of(x: Array, batch_indices: Array) -> Iterator[Array]:
 
 
 def _roi_align_rule(
-    x: Value, rois: Value, batch_indices: Value, *, output_height: int, output_width: int, **_: Any
+    x: Value,
+    rois: Value,
+    batch_indices: Value,
+    *,
+    coordinate_transformation_mode: str,
+    mode: str,
+    output_height: int,
+    output_width: int,
+    sampling_ratio: int,
+    spatial_scale: float,
 ) -> TensorType:
+    check_choice("mode", mode, ("avg", "max"))
+    check_choice("the coordinates' mode", coordinate_transformation_mode, _TRANSFORMATIONS)
+    if not 0 <= sampling_ratio <= _MOST_SAMPLES:
+        raise InvalidValueError(f"sampling_ratio must be from 0 to {_MOST_SAMPLES}")
+    check_index_dtype(batch_indices)
+    for size in require_rank(x, 4, "X")[2:]:
+        require_at_most(1, size, "the image is empty, so it cannot be sampled")
     (count,) = require_rank(batch_indices, 1, "batch_indices")
     require_shape(rois, (count, 4), "rois")
     bins = per_axis((output_height, output_width), 2, 1, "the output's height and width")
-    return TensorType(x.dtype, (count, require_rank(x, 4, "X")[1], *bins))
+    return TensorType(x.dtype, (count, x.shape[1], *bins))
 
 
 def _bin_taps(start: Any, length: Any, bins: int, samples: int, size: int) -> tuple[Array, Array]:
@@ -65,12 +85,9 @@ def roi_align(
     spatial_scale: float = 1.0,
 ) -> Array:
     """As in ONNX's reference, `max` is over the weighted neighbours of the samples."""
+    attributes = {k: v for k, v in locals().items() if k not in ("x", "rois", "batch_indices")}
+    shape = _roi_align_rule(*constants(x, rois, batch_indices), **attributes).shape
     transformation, bins = coordinate_transformation_mode, (output_height, output_width)
-    check_choice("mode", mode, ("avg", "max"))
-    check_choice("the coordinates' mode", transformation, ("half_pixel", "output_half_pixel"))
-    require_at_most(0, sampling_ratio, "sampling_ratio must not be negative")
-    inputs = constants(x, rois, batch_indices)
-    shape = _roi_align_rule(*inputs, output_height=bins[0], output_width=bins[1]).shape
     corners = widened(rois) * spatial_scale - (0.5 if transformation == "half_pixel" else 0)
     starts, lengths = corners[:, 1::-1], corners[:, :1:-1] - corners[:, 1::-1]
     if transformation != "half_pixel":
@@ -89,51 +106,3 @@ def roi_align(
             read = image[:, rows[0][..., None, None], columns[0]]
             y[i] = (read * np.multiply.outer(rows[1], columns[1])).max(axis=(2, 4))
     return y
-
-
-def _survivors(corners: Array, order: Array, most: int, threshold: Any) -> Iterator[int]:
-    """Yield the best box and drop those that overlap it too much, again and again."""
-    boxes = corners[:, order]
-    boxes = np.vstack([boxes, (boxes[2] - boxes[0]) * (boxes[3] - boxes[1])])
-    for _ in range(most):
-        if not order.size:
-            return
-        yield order[0]
-        best, boxes, order = boxes[:, :1], boxes[:, 1:], order[1:]
-        sides = np.minimum(boxes[2:4], best[2:4]) - np.maximum(boxes[:2], best[:2])
-        shared = np.maximum(sides, 0).prod(axis=0)
-        kept = ~(shared / (boxes[4] + best[4] - shared) > threshold)
-        boxes, order = boxes[:, kept], order[kept]
-
-
-@operator("NonMaxSuppression", WIDE_FLOATS)
-def non_max_suppression(
-    boxes: Array,
-    scores: Array,
-    max_output_boxes_per_class: Array | None = None,
-    iou_threshold: Array | None = None,
-    score_threshold: Array | None = None,
-    *,
-    center_point_box: int = 0,
-) -> Array:
-    check_choice("center_point_box", center_point_box, (0, 1))
-    batch, _, count = require_rank(constant(scores), 3, "scores")
-    require_shape(constant(boxes), (batch, count, 4), "boxes")
-    most = 0 if max_output_boxes_per_class is None else max_output_boxes_per_class.item()
-    threshold = 0 if iou_threshold is None else iou_threshold.item()
-    if not 0 <= threshold <= 1:
-        raise InvalidValueError(f"iou_threshold is {threshold}, but must be from 0 to 1")
-    a, b = np.split(widened(boxes).mT, 2, axis=1)
-    ends = (a - b / 2, a + b / 2) if center_point_box else (np.minimum(a, b), np.maximum(a, b))
-    corners = np.concatenate(ends, axis=1)
-    selected = []
-    for image, kind in np.ndindex(scores.shape[:2]):
-        row = widened(scores[image, kind])
-        order = np.arange(len(row))
-        if score_threshold is not None:
-            order = order[row > score_threshold.item()]
-        order = order[np.argsort(-row[order], kind="stable")]
-        selected += [
-            (image, kind, box) for box in _survivors(corners[image], order, most, threshold)
-        ]
-    return np.array(selected, np.int64).reshape(-1, 3)

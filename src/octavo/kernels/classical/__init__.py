@@ -1,0 +1,1 @@
+"""Kernels for tree ensembles, support vector machines and categories."""

@@ -1,0 +1,1 @@
+"""Kernels that choose the best few of many: TopK and NonMaxSuppression."""

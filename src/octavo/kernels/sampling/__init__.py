@@ -1,0 +1,1 @@
+"""Kernels that read images between their pixels."""
