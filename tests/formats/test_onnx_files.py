@@ -196,6 +196,10 @@ def test_missing_external_data(tmp_path):
         read_onnx(path.read_bytes())
 
 
+def lazy_weight(path):
+    return read_document(path).model.graph.outputs[0]
+
+
 @pytest.fixture(params=["model", "data", "model data"])
 def hub_model(tmp_path, request):
     """A model in a Hub cache, where the files that the parameter names are shared blobs."""
@@ -216,7 +220,7 @@ def hub_model(tmp_path, request):
 
 def test_external_data_among_shared_blobs(hub_model):
     np.testing.assert_array_equal(weight_of(hub_model), WEIGHT)
-    np.testing.assert_array_equal(read_document(hub_model).constants["w"].constant, WEIGHT)
+    np.testing.assert_array_equal(lazy_weight(hub_model).constant, WEIGHT)
 
 
 def test_a_hub_cache_is_no_way_out(hub_model, tmp_path):
@@ -233,7 +237,7 @@ def test_a_hub_cache_is_no_way_out(hub_model, tmp_path):
 
 def test_a_model_is_never_a_mix_of_two_versions(tmp_path):
     (tmp_path / "w.bin").write_bytes(WEIGHT.tobytes())
-    weight = read_document(save_external(tmp_path)).constants["w"]
+    weight = lazy_weight(save_external(tmp_path))
     np.testing.assert_array_equal(weight.constant, WEIGHT)
     (tmp_path / "w.bin").write_bytes(bytes(WEIGHT.nbytes + 1))
     with pytest.raises(FileAccessError, match="changed while it was being read"):
@@ -256,4 +260,4 @@ def test_of_two_initializers_with_one_name_the_last_counts():
     for runtime in (onnxruntime, octavo):
         session = runtime.InferenceSession(model.SerializeToString())
         assert session.run(None, {"x": np.float32([0])})[0] == 2
-    assert read_document(model).constants["w"].constant == 2
+    assert read_document(model).model.graph.nodes()[0].inputs[1].constant == 2

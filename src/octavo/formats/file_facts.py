@@ -1,7 +1,9 @@
 """What reading a whole file has shown, kept in the code cache for as long as its stamp stays."""
 
 import hashlib
+import io
 import time
+from typing import BinaryIO
 
 from octavo.files import FilePath, Stamp, stamp_of
 from octavo.jit import cache
@@ -11,7 +13,7 @@ from octavo.jit import cache
 _TICK, _SLOW_TICK = 20_000_000, 2_000_000_000
 
 
-def settled_stamp(path: FilePath) -> Stamp | None:
+def settled_stamp(path: FilePath | int) -> Stamp | None:
     """Return a file's stamp if any later write will change it, after waiting one short tick if
     that makes it so. Only what is read after this may be remembered."""
     try:
@@ -25,6 +27,19 @@ def settled_stamp(path: FilePath) -> Stamp | None:
     if 0 < (wait := latest + tick - now) <= _TICK:
         time.sleep(wait / 1e9)
     return stamp if wait <= _TICK else None
+
+
+def file_digest(file: BinaryIO) -> str:
+    """Return the SHA-256 of a file that has not been read from yet. It is hashed only once."""
+    if isinstance(file, io.BytesIO):
+        return hashlib.sha256(file.getvalue()).hexdigest()
+    stamp = settled_stamp(file.fileno())
+    if stamp and (known := recall("digest", stamp)):
+        return known.decode()
+    digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+    if stamp:
+        remember("digest", stamp, digest.encode())
+    return digest
 
 
 def recall(question: str, stamp: Stamp) -> bytes | None:

@@ -91,19 +91,20 @@ def _converted_all(arrays: Mapping[str, Array], ports: Sequence[Port]) -> dict[s
     return {p.name: _converted(arrays[p.name], p) for p in ports if p.name in arrays}
 
 
-def write_outputs(path: Path, outputs: Mapping[str, Any]) -> None:
+def write_outputs(path: Path, outputs: Mapping[str, Any], *, private: bool = False) -> None:
     """Write an .npz file, or an .npy file if it is named so, that `np.load` opens as it is."""
+    draft = replacing(path, private=private, sync=not private)
     arrays = {name: _portable(array) for name, array in flattened(outputs)}
     if has_extension(path, ".npy"):
         if len(arrays) != 1:
             raise InvalidValueError(
                 f"{path} can hold one array, but there are {len(arrays)}; name an .npz file"
             )
-        with replacing(path) as file:
+        with draft as file:
             np.save(file, next(iter(arrays.values())), allow_pickle=False)
         return
     # np.savez takes names as keywords, so it cannot save an output that is called "file".
-    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with draft as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)

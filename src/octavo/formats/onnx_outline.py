@@ -7,7 +7,6 @@ imported. An outline is found by the digest of the model's file, and that by the
 
 from __future__ import annotations
 
-import hashlib
 import io
 import json
 from collections.abc import Mapping
@@ -17,9 +16,8 @@ from typing import Any, BinaryIO
 from octavo.dtypes.bit_fields import BITS, pack_bits
 from octavo.dtypes.elements import Array, name_of
 from octavo.errors import InvalidModelError, UnsupportedError
-from octavo.files import Stamp, stamp_of
-from octavo.formats import file_facts
 from octavo.formats.container import Entry, compact_json, stored_bytes
+from octavo.formats.file_facts import file_digest
 from octavo.formats.octavo_file import Identity, build_model, describe, identity_of
 from octavo.formats.onnx_external import ModelFiles, Place, read_bytes
 from octavo.formats.onnx_wire import tensor_contents
@@ -35,13 +33,10 @@ _LARGEST_OUTLINE = cache.LIMIT_BYTES // 16
 def open_onnx(source: bytes | None, files: ModelFiles) -> tuple[Model, Identity]:
     """Read the model in `source`, or else the one at `files.path`."""
     with ExitStack() as stack:
-        if source is None:
-            assert files.path
-            settled = file_facts.settled_stamp(files.path)
+        file: BinaryIO = io.BytesIO(source or b"")
+        if files.path:
             file = stack.enter_context(files.opened(files.path, "the model file"))
-            digest = _file_digest(file, settled)
-        else:
-            file, digest = io.BytesIO(source), hashlib.sha256(source).hexdigest()
+        digest = file_digest(file)
         key = cache.key_of(f"outline {digest}", targets.named("generic"), cache.COMPILER)
         if (entry := cache.read(key)) and (known := _follow(json.loads(entry), file, files)):
             return known
@@ -56,16 +51,6 @@ def open_onnx(source: bytes | None, files: ModelFiles) -> tuple[Model, Identity]
     if outline and len(outline) <= _LARGEST_OUTLINE:  # Only now is the file known to be unchanged.
         cache.write(key, outline)
     return model, identity
-
-
-def _file_digest(file: BinaryIO, settled: Stamp | None) -> str:
-    stamp = settled if settled == stamp_of(file.fileno()) else None
-    if stamp and (known := file_facts.recall("digest", stamp)):
-        return known.decode()
-    digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
-    if stamp:
-        file_facts.remember("digest", stamp, digest.encode())
-    return digest
 
 
 def _outline(

@@ -44,25 +44,29 @@ class Loaded(NamedTuple):
         return contents.getvalue()
 
 
-def load(source: Source | Reference, data_folder: FilePath | None = None) -> Loaded:
-    """The format is told by the contents, whatever the file is called.
+def model_files(source: object, data_folder: FilePath | None = None) -> ModelFiles:
+    """A model in memory has its external data in `data_folder`."""
+    if isinstance(source, str | os.PathLike):
+        return ModelFiles(Path(source))
+    return ModelFiles(folder=Path(data_folder) if data_folder else None)
 
-    A model in memory has its external data in `data_folder`.
-    """
+
+def load(source: Source | Reference, files: ModelFiles | None = None) -> Loaded:
+    """The format is told by the contents, whatever the file is called."""
     if isinstance(source, Reference):
         if (loaded := load(source.path)).identity.digest != source.digest:
             raise InvalidModelError(
                 f'"{source.path}" has changed since the pickled session opened it; open it anew'
             )
         return loaded
-    files = ModelFiles(folder=Path(data_folder) if data_folder else None)
+    files = files or model_files(source)
     if isinstance(source, str | os.PathLike):
         with opened(source, "the model file") as file:
             start = file.read(9)
         if is_container(start):
             (model, identity), path = read_octavo(source), Path(source).absolute()
             return Loaded(model, identity, Reference(path, identity.digest), (path,))
-        model, identity = open_onnx(None, files := ModelFiles(Path(source)))
+        model, identity = open_onnx(None, files)
     elif isinstance(source, bytes | bytearray | memoryview):
         if is_container((contents := bytes(source))[:9]):
             return Loaded(*read_octavo(contents))
