@@ -7,11 +7,11 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from octavo.errors import UnsupportedError
 
-Array = NDArray[Any]
+# Not `NDArray`: declarations are checked against this class, and in newer NumPy that is no class.
+Array = np.ndarray[Any, np.dtype[Any]]
 Element = np.dtype[Any]
 
 # The position of each name is its number in ONNX's TensorProto.DataType.
