@@ -4,7 +4,7 @@ VENV ?= .venv
 MODELS ?= build/models
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-downloads test-emulated lint tables models bench bench-llama clean
+.PHONY: demo test test-downloads test-platforms test-emulated lint tables models bench bench-llama clean
 
 demo: $(VENV)/.octavo
 	@$(BIN)/octavo demo
@@ -20,6 +20,10 @@ test-downloads: $(VENV)/.test $(VENV)/.examples
 test-emulated: NAMES = minilm-dynamic mobilenetv2-qdq smollm-q4-gqa
 test-emulated: models $(VENV)/.test $(VENV)/.emulator
 	MODELS=$(MODELS) .ci/emulated $(BIN)/python $(ARGS)
+
+# Other Pythons, the lowest versions allowed, and Windows under Wine. PLATFORMS picks some of them.
+test-platforms:
+	PYTHON=$(PYTHON) .ci/platforms $(PLATFORMS) -- $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -7,6 +7,7 @@ every step is offered to all threads, however small it is.
 import ctypes
 import math
 import mmap
+import sys
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
@@ -22,8 +23,6 @@ from support.targets import choosing, renamed
 PAGE = mmap.PAGESIZE
 # A word of the frame that the runtime leaves unused.
 _ALLOCATOR = frame.FRAME_HEADER - 1
-_protect = ctypes.CDLL(None).mprotect
-_protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 def _pages(size):
@@ -33,7 +32,12 @@ def _pages(size):
 
 
 def _fence(memory, offset):
-    assert _protect(memory.ctypes.data + int(offset), PAGE, 0) == 0
+    page = ctypes.c_void_p(memory.ctypes.data + int(offset)), ctypes.c_size_t(PAGE)
+    if sys.platform == "win32":
+        no_access, before = 1, ctypes.c_ulong()
+        assert ctypes.windll.kernel32.VirtualProtect(*page, no_access, ctypes.byref(before))
+    else:
+        assert ctypes.CDLL(None).mprotect(*page, 0) == 0
 
 
 def fenced_array(shape, dtype, after):

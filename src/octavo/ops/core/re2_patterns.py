@@ -26,6 +26,7 @@ _CLASSES = {
     "s": "\t\n\f\r  ",
     "w": "09AZ__az",
 }
+_WORD = "[0-9A-Z_a-z]"
 _ESCAPE = r"\\x\{\w+\}|\\[pP]\{.*?\}|\\."
 _MEMBER = re.compile(rf"\[:\^?\w+:\]|{_ESCAPE}", re.DOTALL)
 # A quotation, a set in brackets, an escape, or the anchor of the end.
@@ -51,7 +52,8 @@ def compile_re2(pattern: str, *, longest: bool = False) -> Any:
         if piece == r"\z" or (piece == "$" and not by_line):
             return r"\Z"
         if piece in (r"\b", r"\B"):
-            return f"(?a:{piece})"
+            after, before = ("!", "=") if piece == r"\b" else ("=", "!")
+            return f"(?:(?<={_WORD})(?{after}{_WORD})|(?<!{_WORD})(?{before}{_WORD}))"
         return piece if _member(piece) == piece else f"[{_member(piece)}]"
 
     try:
