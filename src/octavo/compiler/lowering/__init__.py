@@ -17,6 +17,8 @@ from octavo.compiler.lowering import (
     rnn,
     sampling,
 )
+from octavo.compiler.lowering.grouped_gemm import grouped_product
+from octavo.compiler.lowering.linear_attention import linear_attention
 from octavo.compiler.lowering.schedule import NoKernel, Schedule
 from octavo.graph.nodes import Graph, Node
 from octavo.jit.targets.target import Target
@@ -46,6 +48,8 @@ _LOWERINGS: dict[str, Callable[[Schedule, Node], None]] = {
     "ScatterElements": indexing.scatter,
     "ScatterND": indexing.scatter,
     "octavo.Recur": rnn.recurrence,
+    "octavo.GroupedMatMul": grouped_product,
+    "LinearAttention": linear_attention,
     "CumSum": indexing.cumulative_sum,
     "CumProd": indexing.cumulative_sum,
     "TopK": ranking.top_k,

@@ -71,6 +71,8 @@ def matrix_weights(schedule: Schedule, node: Node) -> Weights:
     if node.op == "com.microsoft.MatMulNBits":
         if node.input(4):
             raise NoKernel("the kernel takes no g_idx")
+        if 0 in b.shape:
+            raise NoKernel("the weights are empty")
         if a.dtype != F32 or a.ndim < 2 or not all(x.is_constant for x in node.operands[1:]):
             raise NoKernel("the kernel takes float32 matrices and constant weights")
         panels, blocks = packed_blocks(node)

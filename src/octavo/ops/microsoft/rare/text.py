@@ -20,13 +20,16 @@ _SEARCH_SECONDS = 10
 def _spans(pattern: Any, text: str, shortest: int) -> Iterator[tuple[int, int]]:
     """Find each match that has `shortest` characters. After a shorter one, move on by one."""
     position = 0
-    while position <= len(text) and (
-        found := pattern.search(text, position, timeout=_SEARCH_SECONDS)
-    ):
-        start, end = found.span()
-        if end - start >= shortest:
-            yield start, end
-        position = end if end - start >= max(shortest, 1) else start + 1
+    while position <= len(text):
+        for found in pattern.finditer(text, position, timeout=_SEARCH_SECONDS):
+            start, end = found.span()
+            if end - start >= shortest:
+                yield start, end
+            if end - start < max(shortest, 1):
+                position = start + 1
+                break
+        else:
+            return
 
 
 def _split(pattern: Any, text: str) -> Iterator[str]:
