@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from octavo.errors import OctavoError as OctavoError
 
 if TYPE_CHECKING:
+    from octavo.generation.generator import TextGenerator as TextGenerator
     from octavo.quantizer.quantize import quantize_model as quantize_model
     from octavo.quantizer.report.comparison import compare_models as compare_models
     from octavo.session.inference import InferenceSession as InferenceSession
@@ -47,6 +48,7 @@ _TENSOR_NAMES = """
 _EXPORTS = {
     "octavo.tensors": _TENSOR_NAMES.split(),
     "octavo.session.inference": ("InferenceSession", "ModelMetadata", "NodeArg"),
+    "octavo.generation.generator": ("TextGenerator",),
     "octavo.session.packing": ("pack",),
     "octavo.quantizer.quantize": ("quantize_model",),
     "octavo.quantizer.report.comparison": ("compare_models",),

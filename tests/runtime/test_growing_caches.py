@@ -1,8 +1,12 @@
-"""A cache that is fed back grows in place, yet no array that was ever returned changes."""
+"""A cache that is fed back grows in place, yet no token that was ever returned changes."""
+
+from itertools import pairwise
 
 import numpy as np
 import pytest
 from support.nets import Net, normal
+
+from octavo.runtime.kv_cache import reserving_rows
 
 
 def decoder(rng, appends):
@@ -12,32 +16,51 @@ def decoder(rng, appends):
         net.input(normal(rng, 2, 3, 1, 5), "_ _ new"),
     )
     start, mask = net.input(np.int32([4, 4])), net.input(np.zeros(5, bool), "length")
-    rows = net.Add(new, net.ReduceMax(past, [2]))
+    rows = net.Add(new, net.Slice(past, [0], [1], [2]))
     if appends:
         present = net.node("octavo.Append", past, rows, start, net.Shape(mask))
     else:
         present = net.Concat(past, rows, axis=2)
-    return net, [present, net.ReduceMin(present, [2]), net.Neg(past)]
+    return net, [present, net.ReduceMin(present, [2]), net.Neg(new)]
 
 
 @pytest.mark.parametrize("appends", [False, True])
 def test_generation_that_branches_pads_and_rewinds(appends):
     rng = np.random.default_rng(0)
     net, outputs = decoder(rng, appends)
-    program, history = net.program(*outputs, threads=2), [(net.feeds[0], net.feeds[0].copy())]
+    program, history = (
+        net.program(*outputs, threads=2),
+        [(net.feeds[0], net.feeds[0].copy(), [4, 4])],
+    )
     for _ in range(400):
-        past = history[-1 if rng.random() < 0.95 else rng.integers(len(history))][0]
+        past, _, counts = history[-1 if rng.random() < 0.95 else rng.integers(len(history))]
         added, held = int(rng.choice([0, 1, 1, 1, 3, 20])), past.shape[2]
-        start = np.int32([held, held] if rng.random() < 0.9 else rng.integers(held + 1, size=2))
+        start = np.int32(counts if rng.random() < 0.9 else rng.integers(1, held + 1, size=2))
         length = max(1, start.max() + added + rng.choice([0, 0, 0, 2]))
         feeds = [past, normal(rng, 2, 3, added, 5), start, np.zeros(length, bool)]
         expected, results = net.unfused(outputs, feeds), program.run(feeds)
         for got, want in zip(results, expected, strict=True):
             np.testing.assert_array_equal(got, want, strict=True)
-        history.append((results[0], results[0].copy()))
-    for returned, original in history:
-        np.testing.assert_array_equal(returned, original)
-    assert sum(not returned.flags.writeable for returned, _ in history) > 200
+        counts = start + added if appends else [held + added] * 2
+        history.append((results[0], results[0].copy(), counts))
+    for returned, original, counts in history:
+        for row, count in enumerate(counts):
+            np.testing.assert_array_equal(returned[row, :, :count], original[row, :, :count])
+    assert sum(np.shares_memory(a[0], b[0]) for a, b in pairwise(history)) > 250
+
+
+def test_unequal_lengths_append_in_place_from_the_first_run_if_rows_are_reserved():
+    rng = np.random.default_rng(2)
+    net, outputs = decoder(rng, appends=True)
+    program, pasts = net.program(*outputs), [net.feeds[0]]
+    with reserving_rows(104):
+        for step in range(100):
+            start, mask = np.int32([4, 1]) + step, np.zeros(5 + step, bool)
+            feeds = [pasts[-1], normal(rng, 2, 3, 1, 5), start, mask]
+            expected, (present, *_) = net.unfused(outputs, feeds)[0], program.run(feeds)
+            np.testing.assert_array_equal(present, expected, strict=True)
+            pasts.append(present)
+    assert np.shares_memory(pasts[1], pasts[-1])
 
 
 def several_caches(rng, batch):

@@ -6,6 +6,7 @@ import typer
 
 from octavo import __version__
 from octavo.cli.bench import bench
+from octavo.cli.chat import chat
 from octavo.cli.demo import demo
 from octavo.cli.inspect import inspect
 from octavo.cli.pack import pack
@@ -22,6 +23,7 @@ app = typer.Typer(
 )
 app.command()(demo)
 app.command()(run)
+app.command()(chat)
 app.command()(bench)
 app.command()(inspect)
 app.command()(quantize)

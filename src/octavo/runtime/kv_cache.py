@@ -2,8 +2,9 @@
 
 A cache is an output that is an input with rows added. At first it is an ordinary array. Once a run
 is fed an array that an earlier one returned, the outputs become read-only views of storage with
-spare capacity, and a run that is fed all those views only writes its new rows after theirs. Rows
-that a view covers are never written again, and each set of views is continued at most once.
+spare capacity, and a run that is fed all those views only writes its new rows after theirs. Tokens
+that a view covers are never written again, and each set of views is continued at most once. Only
+the padding after a shorter sequence of a batch is filled in later.
 """
 
 from __future__ import annotations
@@ -11,7 +12,9 @@ from __future__ import annotations
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from operator import is_
 from typing import NamedTuple
 
@@ -25,10 +28,26 @@ from octavo.runtime.plan import Plan
 from octavo.runtime.pool import aligned
 
 ROWS_AXIS = 2
+# The last rows of each head's storage belong to the kernel that appends, which records there how
+# many rows hold tokens.
+RECORD_ROWS = 2
+
+_reserved_rows = ContextVar("reserved_rows", default=0)
+
+
+@contextmanager
+def reserving_rows(count: int) -> Iterator[None]:
+    """Give the caches of the runs in this block room for `count` rows, from the first run on."""
+    token = _reserved_rows.set(count)
+    try:
+        yield
+    finally:
+        _reserved_rows.reset(token)
 
 
 class _Storage:
-    """`capacity` rows for each cache. Caches of one type are a stack, to be cut at once."""
+    """`capacity` rows for each cache, `RECORD_ROWS` among them. Caches of one type are a stack, to
+    be cut at once."""
 
     def __init__(self, binding: Binding, stacks: Sequence[Sequence[int]], capacity: int) -> None:
         self.capacity = capacity
@@ -83,12 +102,13 @@ class KVCacheExecutor(Executor):
         self, binding: Binding, inputs: Sequence[Array], outputs: list[Array] | None = None
     ) -> list[Array]:
         earlier = self._returned.pop(id(inputs[self._first_past]), None)
-        if earlier is None or outputs:
+        reserved = _reserved_rows.get()
+        if outputs or not (earlier or reserved):
             outputs = super().run(binding, inputs, outputs)
             self._remember(outputs[self._first_present], (), None)
             return outputs
         length = binding.outputs[self._first_present][0][ROWS_AXIS]
-        if (storage := earlier.storage) and length <= storage.capacity:
+        if earlier and (storage := earlier.storage) and length + RECORD_ROWS <= storage.capacity:
             first, *others = self._inputs.caches(inputs)
             if all(map(is_, others, earlier.others)):
                 rest = self._inputs.others(inputs)
@@ -98,8 +118,9 @@ class KVCacheExecutor(Executor):
                         storage, binding, self._inputs.join(storage.arrays, rest), spare
                     )
                 except InvalidIndexError:
-                    pass  # The kernel will not overwrite a past row, as a padded batch asks it to.
-        storage = _Storage(binding, self._stacks, length + max(64, length // 2))
+                    pass  # The kernel will not overwrite a token, as going back asks it to.
+        rows = reserved if length <= reserved else length + max(64, length // 2)
+        storage = _Storage(binding, self._stacks, rows + RECORD_ROWS)
         return self._run_in(storage, binding, inputs, 0)
 
     def _run_in(

@@ -71,7 +71,10 @@ def _append(schedule: Schedule, past: View, new: View, start: Access | None, out
     old, added, stored = (Access.of(view.as_bits()) for view in (past, new, output))
     sizes = (batch, heads, past.shape[2], new.shape[2], length, width)
     in_place = minimum(1, SPARE_ROWS[0]) if schedule.caches else 0
-    schedule.add(AppendRows(*sizes, old, added, start, stored, in_place), "append", output)
+    is_cache = any(output == schedule.outputs[position] for _, position in schedule.caches)
+    spare_rows = SPARE_ROWS[1] if is_cache and start else 0
+    kernel = AppendRows(*sizes, old, added, start, stored, in_place, spare_rows)
+    schedule.add(kernel, "append", output)
 
 
 def sizes(schedule: Schedule, node: Node) -> None:

@@ -3,6 +3,7 @@
 from octavo.compiler.passes.attention import fuse_attention
 from octavo.compiler.passes.block_products import multiply_blocks
 from octavo.compiler.passes.canonical import canonicalize
+from octavo.compiler.passes.early_slices import slice_before_products
 from octavo.compiler.passes.integer_products import IntegerProducts
 from octavo.compiler.passes.kernel_fusion import (
     fuse_epilogues,
@@ -34,6 +35,7 @@ def optimize(graph: Graph, target: Target) -> dict[str, str]:
         rewrite(graph, rule)
     while rewrite(graph, canonicalize):
         pass
+    rewrite(graph, slice_before_products)
     eliminate_common_subexpressions(graph)
     rewrite(graph, Tables().rule)
     rewrite(graph, LateReshapes().rule)

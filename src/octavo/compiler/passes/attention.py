@@ -28,6 +28,8 @@ class _Scores(NamedTuple):
 
 
 def fuse_attention(node: Node, uses: Uses) -> Value | None:
+    if node.op == "Concat" and len(node.inputs) == 1:
+        return node.operands[0]  # PyTorch puts one on each past, which would hide that it grows.
     if node.op not in ("MatMul", "octavo.Attention") or node.outputs[0].dtype != np.float32:
         return None
     return _spelled_out(node, uses) if node.op == "MatMul" else _with_narrow_cache(node)
@@ -70,11 +72,14 @@ def _with_narrow_cache(attention: Node) -> Value | None:
     inputs = [attention.input(position) for position in range(10)]
     for position, scale_position in ((1, 7), (2, 8)):
         wide = attention.operands[position]
-        source = made_by(wide, "octavo.Map")
+        source = made_by(_before_reshapes(wide), "octavo.Map")
         if not source or inputs[scale_position] or wide.dtype != np.float32:
             continue
         narrow, *scales = source.operands
-        if narrow.dtype not in NARROW_CACHES or narrow.shape != wide.shape:
+        if (
+            narrow.dtype not in NARROW_CACHES
+            or not narrow.shape == source.outputs[0].shape == wide.shape
+        ):
             continue
         stored, (expression,) = operand(0, narrow.dtype), source.attributes["expressions"]
         if expression is stored.cast(np.float32):
@@ -84,6 +89,12 @@ def _with_narrow_cache(attention: Node) -> Value | None:
     if inputs[:3] == attention.operands[:3]:
         return None
     return call(attention.op, *inputs, **attention.attributes)
+
+
+def _before_reshapes(x: Value) -> Value:
+    while move := made_by(x, "Reshape"):
+        x = move.operands[0]
+    return x
 
 
 def _is_per_row(scales: Value) -> bool:

@@ -15,7 +15,7 @@ from octavo.jit.builder import Builder, Span
 from octavo.jit.indices import max_size, min_size, unravel
 from octavo.jit.math import fma
 from octavo.jit.memory import Pointer
-from octavo.jit.values import F32, I64, LANES, Index, Vec, zip_groups
+from octavo.jit.values import F32, I64, LANES, Index, Vec, join, zip_groups
 from octavo.kernels.access import Access, StagedPointer, load_span
 from octavo.kernels.attention.operands import Operands, finite_peak, is_nan, reciprocal, weight
 from octavo.kernels.elementwise.range_observer import RangeObserver
@@ -26,6 +26,9 @@ SPLIT_KEYS = 256
 # twelve accumulators, and seven loads for twelve multiply-adds.
 _TILE_KEYS, _TILE_HEADS, _DOT_LANES = 4, 3, 8
 _CACHE_LINE = 64
+# A cache has usually left the processor's, and comes back sooner in several distant streams. So
+# each stage fetches what the next one reads, this many parts of it at once.
+_STREAMS = 4
 
 
 def split_count(x: Operands) -> Index:
@@ -64,20 +67,20 @@ class DecodeAttention(Kernel):
         }
 
     def emit(self, b: Builder, job: Job) -> None:
-        x, observer, splits = (
-            self.operands,
-            RangeObserver(b, self.observed_range),
-            split_count(self.operands),
-        )
+        x, observer = self.operands, RangeObserver(b, self.observed_range)
         for task in job.tasks():
-            place = unravel(task, (x.batch, x.kv_heads, x.queries, splits))
-            split = _Split(b, x, job.scratch, self.partials, *place)
+            shape = x.batch, x.kv_heads, x.queries, split_count(x)
+            # A thread's tasks usually follow one another.
+            split, following = (
+                _Split(b, x, job.scratch, self.partials, *unravel(number, shape))
+                for number in (task, min_size(task + 1, math.prod(shape) - 1))
+            )
             split.load_queries()
             split.multiply_keys()
             for member in b.range(x.group):
                 split.softmax(member)
             for member, heads in _head_tiles(b, x.group):
-                split.weigh_values(member, heads, observer)
+                split.weigh_values(member, heads, observer, following)
         observer.publish()
 
 
@@ -112,6 +115,7 @@ class _Split:
         first, stop = (b.index(end) for end in x.key_range(b, image, Span(query, 1, None)))
         self._start = first + number * SPLIT_KEYS
         self._count = (stop - self._start).at_least(0).at_most(SPLIT_KEYS)
+        self._stream_rows = ceil_div(self._count, _STREAMS)
         self._is_lone = b.index(split_count(x)).equals(1)
         self._k, self._v = (
             Access(rows.at(image, kv_head, self._start), rows.strides[2:]) for rows in (x.k, x.v)
@@ -126,6 +130,17 @@ class _Split:
     def _partial(self, member: Index) -> Pointer:
         return self._partials.at(self._image, self._head(member), self._query, self._number)
 
+    def _prefetch(self, rows: Access, number: Index, size: Index) -> None:
+        """Fetch one of the pieces, of `size` elements each, that dense rows divide into."""
+        b, turn = self._b, self._b.index(number)
+        stream = rows.at((turn & (_STREAMS - 1)) * self._stream_rows)
+        first, step = (
+            stream + (turn >> _STREAMS.bit_length() - 1) * size,
+            _CACHE_LINE // rows.dtype.itemsize,
+        )
+        for offset in range(0, size, step) if isinstance(size, int) else b.range(0, size, step):
+            (first + offset).prefetch()
+
     def load_queries(self) -> None:
         x = self._x
         for member in self._b.range(x.group):
@@ -138,9 +153,8 @@ class _Split:
         b, x = self._b, self._x
         for key in b.range(0, self._count, _TILE_KEYS):
             rows = [self._k.at(min_size(self._count - 1, key + i)) for i in range(_TILE_KEYS)]
-            # A cache has usually left the processor's, and two streams come quicker than one.
             for i in range(_TILE_KEYS):
-                _prefetch(self._v.at(key + i), x.value_depth)
+                self._prefetch(self._v, key + i, x.value_depth)
             for member, heads in _head_tiles(b, x.group):
                 zeros = b.constant(0, F32, _DOT_LANES)
                 sums = [[b.variable(zeros) for _ in rows] for _ in range(heads)]
@@ -198,24 +212,36 @@ class _Split:
             weights = weights * self._row_scales(x.v_scale, span) if x.v_scale else weights
             (scores + span.start).store(weights)
 
-    def weigh_values(self, member: Index, heads: int, observer: RangeObserver) -> None:
+    def weigh_values(
+        self, member: Index, heads: int, observer: RangeObserver, following: _Split
+    ) -> None:
         b, x = self._b, self._x
+        # One register of values at a time leaves all the others to the accumulators and weights.
+        lanes = LANES if b.target.registers >= 32 else LANES // 2
         for parts in self._column_tiles(max(1, min(4, b.target.registers * 3 // 4 // heads))):
-            sums = [[b.variable(b.constant(0, F32, LANES)) for _ in parts] for _ in range(heads)]
+            width = len(parts) * LANES
+            pieces = (
+                parts
+                if len(parts) == 1
+                else [Span(parts[0].start + i, lanes, None) for i in range(0, width, lanes)]
+            )
+            sums = [[b.variable(b.constant(0, F32, p.lanes)) for p in pieces] for _ in range(heads)]
+            earlier = parts[0].start // width * self._count
             for key in b.range(self._count):
-                # The next split is usually this thread's next task.
-                _prefetch(self._k.at(key + SPLIT_KEYS) + parts[0].start, len(parts) * LANES)
+                following._prefetch(following._k, earlier + key, width)
                 weights = [self._scores[(member + i) * SPLIT_KEYS + key] for i in range(heads)]
-                for part, totals in zip(parts, zip(*sums, strict=True), strict=True):
-                    v = (self._v.at(key) + part.start).load(LANES, part.count).cast(F32)
+                for piece, totals in zip(pieces, zip(*sums, strict=True), strict=True):
+                    v = (self._v.at(key) + piece.start).load(piece.lanes, piece.count).cast(F32)
                     for w, total in zip(weights, totals, strict=True):
                         total.value = fma(v, w, total.value)
             for i, accumulators in enumerate(sums):
                 output = x.output.at(self._image, self._head(member + i), self._query)
                 address = self._is_lone.select(output.address, self._partial(member + i).address)
-                for part, total in zip(parts, accumulators, strict=True):
-                    observer.include(self._is_lone.select(total.value, 0.0), part)
-                    (Pointer.at(address, F32) + part.start).store(total.value, part.count)
+                row = join([total.value for total in accumulators])
+                for number, part in enumerate(parts):
+                    result = row[number * LANES : (number + 1) * LANES]
+                    observer.include(self._is_lone.select(result, 0.0), part)
+                    (Pointer.at(address, F32) + part.start).store(result, part.count)
 
     def _column_tiles(self, vectors: int) -> Iterator[list[Span]]:
         """Loop over the values' columns, this many vectors at a time and then singly."""
@@ -224,14 +250,6 @@ class _Split:
         for start in self._b.range(0, wide, vectors * LANES):
             yield [Span(start + i * LANES, LANES, None) for i in range(vectors)]
         yield from ([part] for part in self._b.spans(depth, wide))
-
-
-def _prefetch(first: Pointer, count: Index) -> None:
-    step = _CACHE_LINE // first.dtype.itemsize
-    for offset in (
-        range(0, count, step) if isinstance(count, int) else first.b.range(0, count, step)
-    ):
-        (first + offset).prefetch()
 
 
 def _lane_sums(vectors: Sequence[Vec]) -> Vec:
@@ -266,11 +284,8 @@ class MergeSplits(Kernel):
         return {"shares": (F32, self.splits)}
 
     def emit(self, b: Builder, job: Job) -> None:
-        observer, shares, depth = (
-            RangeObserver(b, self.observed_range),
-            job.scratch["shares"],
-            self.value_depth,
-        )
+        observer = RangeObserver(b, self.observed_range)
+        shares, depth = job.scratch["shares"], self.value_depth
         for task in job.tasks():
             row = unravel(task, (self.batch, self.heads, self.queries))
             peak, total = b.variable(b.constant(-math.inf, F32)), b.variable(b.constant(0, F32))

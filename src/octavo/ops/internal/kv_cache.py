@@ -17,6 +17,7 @@ from octavo.ops.core.shorthand import (
     widen,
 )
 from octavo.ops.core.table import composite, operator
+from octavo.ops.onnx.math.casting import cast_to
 
 
 def _append_rule(past: Value, new: Value, start: Value, length: Value) -> TensorType:
@@ -60,9 +61,11 @@ def quantize_rows(x: Value) -> tuple[Value, Value]:
 
 
 @composite("octavo.DequantizeRows", frozenset({"int8"}))
-def dequantize_rows(integers: Value, scales: Value) -> Value:
-    """Attention that reads the result takes the integers and the scales instead."""
-    return compute(dequantized, integers, scales)
+def dequantize_rows(integers: Value, scales: Value, like: Value | None = None) -> Value:
+    """The result is float32, or has the type of `like`. Attention that reads a float32 one takes
+    the integers and the scales instead."""
+    rows = compute(dequantized, integers, scales)
+    return cast_to(rows, like.dtype) if like else rows
 
 
 def dequantized(integers: Expr, scales: Expr) -> Expr:

@@ -1,0 +1,215 @@
+"""Run a decoder: read a prompt into a KV cache, and extend a batch of sequences token by token."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from octavo.compiler.decoder_edits import last_position, let_caches_grow, quantize_caches
+from octavo.dtypes.elements import Array, element
+from octavo.engine.plan_cache import PlanCache
+from octavo.engine.program import Program
+from octavo.errors import UnsupportedError
+from octavo.formats.mapping import unchanged
+from octavo.generation.signature import State, read_signature
+from octavo.graph.model import Port
+from octavo.graph.nodes import Graph, Node
+from octavo.runtime.kv_cache import reserving_rows
+from octavo.session.feeds import input_types
+from octavo.session.sources import load, refuse_closed, release
+from octavo.session.synthetic_inputs import invent_feeds
+
+# A prompt is read this many tokens at a time, which bounds the memory of its activations.
+CHUNK_TOKENS = 256
+# Shorter chunks would use the kernels for decoding, which round differently. Above this length, a
+# token's cache entries are the same whichever chunk computes them.
+MIN_CHUNK_TOKENS = 8
+
+
+@dataclass
+class Batch:
+    """The states of some sequences, and how many tokens each has. Caches have the longest length,
+    and room for `reserved` tokens.
+    """
+
+    states: list[Array]
+    lengths: list[int]
+    reserved: int = 0
+
+
+class Decoder:
+    def __init__(
+        self, path: Path, configured: Mapping[str, Any], threads: int | None, *, int8_cache: bool
+    ) -> None:
+        loaded = load(path)
+        identity, self._mapped = loaded.identity, loaded.identity.mapped
+        self._release = weakref.finalize(self, release, identity.values)
+        self._release.atexit = False
+        with unchanged(self._mapped):
+            identity.confirm()
+            self.signature = signature = read_signature(loaded.model, configured)
+            nodes = loaded.model.graph.nodes()
+            let_caches_grow(nodes)
+            self._states = _quantized(signature.states, nodes) if int8_cache else signature.states
+            logits = signature.logits
+            inputs, ports = zip(
+                *signature.controls.values(), *((s.past, s.port) for s in self._states), strict=True
+            )
+            outputs = [last_position(logits) if signature.logits_rank == 3 else logits]
+            graph = Graph(list(inputs), [*outputs, *(state.present for state in self._states)])
+            used = [v for node in graph.nodes() for v in (*node.operands, *node.outputs)]
+            identity = identity._replace(
+                digest=f"{identity.digest} for generation, {int8_cache=}, {logits.name!r}",
+                values=list(dict.fromkeys([*identity.values, *inputs, *used])),
+                confirm=lambda: None,
+            )
+            program = Program(graph, input_types(ports), threads, plans=PlanCache(identity))
+        self._program: Program | None = program
+        self._controls = [
+            (role, element(p.dtype), p) for role, (_, p) in signature.controls.items()
+        ]
+        self._empty_states = _empty_states(
+            self._states, ports, program, configured.get("head_size")
+        )
+        self._chunk = 1 if signature.controls["input_ids"][1].shape[1] == 1 else CHUNK_TOKENS  # type: ignore[index]
+
+    def close(self) -> None:
+        self._program = self._mapped = None
+        self._release()
+
+    def start(self) -> Batch:
+        return Batch(self._empty_states, [0])
+
+    def rewind(self, sequence: Batch, length: int) -> Batch:
+        """Return a sequence of at most `length` of this one's tokens: that many, if it can."""
+        if length >= sequence.lengths[0]:
+            return sequence
+        if length < MIN_CHUNK_TOKENS or any(state.token_axis is None for state in self._states):
+            return self.start()
+        pairs = zip(self._states, sequence.states, strict=True)
+        return Batch([x[_window(state, slice(length))].copy() for state, x in pairs], [length])
+
+    def prefill(self, sequence: Batch, tokens: Sequence[int]) -> Array:
+        """Bring one sequence up to these tokens, which begin with its own. Return the logits."""
+        switch = self.signature.switch_length
+        if not self._states or (switch and sequence.lengths[0] <= switch < len(tokens)):
+            sequence.states, sequence.lengths = self._empty_states, [0]
+        while True:
+            start = sequence.lengths[0]
+            stop = start + self._chunk
+            if switch and start <= switch < len(tokens):
+                stop = max(stop, switch + 1)
+            if not self._states or (self._chunk > 1 and stop + MIN_CHUNK_TOKENS > len(tokens)):
+                stop = len(tokens)
+            logits = self.extend(sequence, [tokens[start:stop]])
+            if stop == len(tokens):
+                return logits[0]
+
+    def extend(self, batch: Batch, tokens: Sequence[Sequence[int]]) -> Array:
+        """Add as many tokens to each sequence, and return float32 logits for the next ones."""
+        program, count = self._program or refuse_closed(), len(tokens[0])
+        feeds = [
+            np.asarray(self._control(role, batch.lengths, tokens), dtype).reshape(port.shape)
+            if role in ("use_cache_branch", "logits_to_keep")
+            else np.asarray(self._control(role, batch.lengths, tokens), dtype)
+            for role, dtype, port in self._controls
+        ]
+        with unchanged(self._mapped), reserving_rows(batch.reserved):
+            logits, *batch.states = program.run([*feeds, *batch.states])
+        batch.lengths = [length + count for length in batch.lengths]
+        return logits.reshape(len(tokens), -1).astype(np.float32, copy=False)
+
+    def _control(self, role: str, lengths: list[int], tokens: Sequence[Sequence[int]]) -> Any:
+        past, count = max(lengths), len(tokens[0])
+        match role:
+            case "input_ids":
+                return tokens
+            case "attention_mask":
+                mask = np.ones((len(lengths), past + count), np.int64)
+                for row, length in zip(mask, lengths, strict=True):
+                    if length < past:
+                        (row[::-1] if self.signature.padding == "right" else row)[
+                            : past - length
+                        ] = 0
+                return mask
+            case "position_ids":
+                return np.add.outer(lengths, range(count))
+            case "cache_position":
+                return range(past, past + count)
+            case "token_type_ids":
+                return np.zeros_like(tokens)
+            case "use_cache_branch":
+                return past > 0
+        return 1  # Of the logits, only the last are to be kept.
+
+    def join(self, sequences: Sequence[Batch]) -> Batch:
+        """Return a batch of single sequences, padded to the longest."""
+        if len(sequences) == 1:
+            return sequences[0]
+        lengths = [sequence.lengths[0] for sequence in sequences]
+        states = []
+        for number, state in enumerate(self._states):
+            parts = [sequence.states[number] for sequence in sequences]
+            if (axis := state.token_axis) is not None:
+                parts = [self._padded(part, axis, max(lengths)) for part in parts]
+            states.append(np.concatenate(parts, axis=state.batch_axis))
+        return Batch(states, lengths, max(sequence.reserved for sequence in sequences))
+
+    def _padded(self, cache: Array, axis: int, length: int) -> Array:
+        widths, missing = [(0, 0)] * cache.ndim, length - cache.shape[axis]
+        widths[axis] = (0, missing) if self.signature.padding == "right" else (missing, 0)
+        return np.pad(cache, widths) if missing else cache
+
+    def select(self, batch: Batch, rows: Sequence[int]) -> Batch:
+        """Return some of a batch's sequences, without the padding that none of them needs."""
+        lengths = [batch.lengths[row] for row in rows]
+        longest = max(lengths)
+        kept = slice(longest) if self.signature.padding == "right" else slice(-longest, None)
+        states = [
+            x[_window(state, kept)].take(rows, axis=state.batch_axis)
+            for state, x in zip(self._states, batch.states, strict=True)
+        ]
+        return Batch(states, lengths, batch.reserved)
+
+
+def _window(state: State, tokens: slice) -> tuple[slice, ...]:
+    return () if state.token_axis is None else (*[slice(None)] * state.token_axis, tokens)
+
+
+def _quantized(states: list[State], nodes: list[Node]) -> list[State]:
+    """Return the states with each float KV cache replaced by an int8 one and its scales."""
+    caches = [s for s in states if s.token_axis is not None and "int" not in s.port.dtype]
+    if any(len(state.port.shape or ()) != 4 or state.token_axis != 2 for state in caches):
+        raise UnsupportedError('kv_cache="int8" needs caches of [batch, heads, tokens, head size]')
+    edits = quantize_caches(nodes, [(state.past, state.present) for state in caches])
+    edited = [state for state in states if state not in caches]
+    for state, (integers, past_scales, present_scales) in zip(caches, edits, strict=True):
+        name, shape = f"{state.port.name} scales", [*(state.port.shape or ())[:3], 1]
+        scales = replace(state.port, name=name, dtype="float32", shape=shape)
+        edited.append(replace(state, present=integers, port=replace(state.port, dtype="int8")))
+        edited.append(replace(state, past=past_scales, present=present_scales, port=scales))
+    return edited
+
+
+def _empty_states(
+    states: list[State], ports: Sequence[Port], program: Program, head_size: Any
+) -> list[Array]:
+    """Files may leave even the head size free, which the configuration or compiling reveals."""
+    plan = program.variants[0].executor.plan if program.variants else None
+    names = {size for s in states if s.token_axis is not None for size in (s.port.shape or ())[3:]}
+    sizes = {name: head_size for name in names if isinstance(name, str) and head_size}
+    invented = invent_feeds(ports, sizes, plan)
+    arrays = []
+    for state in states:
+        shape = list(invented[state.port.name].shape)
+        if not isinstance((state.port.shape or ())[state.batch_axis], int):
+            shape[state.batch_axis] = 1
+        if state.token_axis is not None:
+            shape[state.token_axis] = 0
+        arrays.append(np.zeros(shape, element(state.port.dtype)))
+    return arrays

@@ -1,0 +1,227 @@
+"""`TextGenerator` on tiny models, against ONNX Runtime without a cache."""
+
+import json
+import shutil
+from functools import cache, partial
+
+import numpy as np
+import onnx
+import pytest
+from support.command import octavo
+from support.decoders import CONTEXT, KINDS, Reference, byte_tokenizer, write_folder
+
+import octavo as oc
+from octavo import errors
+from octavo.generation.decoder import Decoder
+
+GREEDY = {"temperature": 0, "ignore_eos": True}
+PROMPTS = ["Hi", "A longer prompt, past the window. " * 17, "Why is the sky blue", "Snow is"]
+QUESTION = [{"role": "user", "content": "Why is snow white?"}]
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return cache(lambda kind: write_folder(tmp_path_factory.mktemp("decoder"), kind))
+
+
+@pytest.fixture
+def folder(folders, tmp_path):
+    return shutil.copytree(folders("group query"), tmp_path / "model")
+
+
+@pytest.fixture
+def generator(folders):
+    with oc.TextGenerator(folders("group query"), threads=1) as opened:
+        yield opened
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The shape of the tokens of each run of a model."""
+    shapes, extend = [], Decoder.extend
+
+    def recording(self, batch, tokens):
+        shapes.append(np.shape(tokens))
+        return extend(self, batch, tokens)
+
+    monkeypatch.setattr(Decoder, "extend", recording)
+    return shapes
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_greedy_text_alone_and_in_a_batch(folders, kind, steps):
+    generator, reference = oc.TextGenerator(folders(kind), threads=2), Reference(kind)
+    expected = [reference.greedy(prompt, 16) for prompt in PROMPTS]
+    assert [generator.generate(prompt, 16, **GREEDY) for prompt in PROMPTS] == expected
+    assert generator.generate(PROMPTS, 16, **GREEDY) == expected
+    assert ((4, 1) in steps) == (kind not in ("switching", "stateless"))
+    assert max(length for _, length in steps) == (578 + 15 if kind == "stateless" else 256)
+
+
+@pytest.mark.parametrize("kind", ["group query", "spelled out"])
+def test_sequences_of_a_batch_end_one_by_one(folders, kind, steps):
+    generator, options = oc.TextGenerator(folders(kind)), {"stop_tokens": [*range(0, 256, 9)]}
+    alone = [generator.generate(prompt, 40, 0, **options) for prompt in PROMPTS]
+    assert generator.generate(PROMPTS, 40, 0, **options) == alone
+    assert len({batch for batch, _ in steps}) > 2
+    assert generator.generate([]) == [] and generator.generate(PROMPTS, 0) == [""] * 4
+
+
+@pytest.mark.parametrize("kind", ["group query", "windowed", "spelled out"])
+def test_an_int8_cache_gives_nearly_the_same_logits(folders, kind):
+    decoder = Decoder(folders(kind) / "model.onnx", {}, 1, int8_cache=True)
+    tokens, sequence = byte_tokenizer().encode(PROMPTS[1]).ids, decoder.start()
+    for length in (300, 301, 302, 320):
+        got, want = (
+            decoder.prefill(sequence, tokens[:length]),
+            Reference(kind).logits(tokens[:length]),
+        )
+        assert 0 < np.linalg.norm(got - want) < 0.03 * np.linalg.norm(want)
+    assert sorted((x.dtype.name, x.shape[2:]) for x in sequence.states) == [
+        *[("float32", (320, 1))] * 2,
+        *[("int8", (320, 16))] * 2,
+    ]
+    plan = decoder._program.variants[0].executor.plan
+    assert len(plan.caches) == 4
+
+
+def test_a_later_turn_reads_only_what_is_new(generator, folders, steps):
+    first = [{"role": "user", "content": PROMPTS[1]}]
+    answer = {"role": "assistant", "content": generator.generate(first, 5, **GREEDY)}
+    steps.clear()
+    later = generator.generate([*first, answer, *QUESTION], 9, **GREEDY)
+    assert sum(length for _, length in steps) < 80
+    fresh = oc.TextGenerator(folders("group query"))
+    assert later == fresh.generate([*first, answer, *QUESTION], 9, **GREEDY)
+
+
+def test_streams_may_be_abandoned_or_interleaved(generator):
+    expected = [generator.generate(prompt, 12, **GREEDY) for prompt in PROMPTS[1:3]]
+    next(generator.stream(PROMPTS[1], 12, **GREEDY))
+    streams = [generator.stream(prompt, 12, **GREEDY) for prompt in PROMPTS[1:3]]
+    texts = [next(stream) for stream in streams]
+    assert [text + "".join(rest) for text, rest in zip(texts, streams, strict=True)] == expected
+
+
+def test_messages_go_through_the_chat_template(generator):
+    text = "user: Why is snow white?<end>\nassistant: "
+    expected = Reference("group query").greedy(text, 8)
+    assert generator.generate(QUESTION, 8, **GREEDY) == expected
+    tokens = byte_tokenizer().encode(text).ids
+    assert generator.generate([QUESTION, text, tokens], 8, **GREEDY) == [expected] * 3
+
+
+def test_a_seed_repeats_a_run_whatever_came_before(generator):
+    sample = partial(generator.generate, max_new_tokens=20, temperature=2, top_k=40, top_p=0.9)
+    first = sample(PROMPTS[1], seed=1)
+    assert sample(PROMPTS[1], seed=2) != first != sample(PROMPTS[1])
+    assert sample(PROMPTS[1], seed=1) == first
+    assert len(set(sample(["Hi"] * 3, seed=1))) == 3
+
+
+def test_the_model_ends_at_its_own_token(folder, steps):
+    tokens = byte_tokenizer().encode("Hi").ids
+    likeliest = int(Reference("group query").logits(tokens).argmax())
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [likeliest]}))
+    assert oc.TextGenerator(folder).generate("Hi", temperature=0) == ""
+    assert steps == [(1, 2)]
+
+
+def test_the_context_bounds_prompt_and_answer(generator, steps):
+    with pytest.raises(errors.InvalidValueError, match=r"has 700 tokens, but .* holds 700"):
+        generator.stream("x" * CONTEXT)
+    generator.generate("x" * (CONTEXT - 3), 10**12, **GREEDY)
+    assert sum(length for _, length in steps) == CONTEXT - 1
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        ("", {}, "the prompt is empty"),
+        (None, {}, "a prompt is a str"),
+        ("\ud800", {}, "not valid Unicode"),
+        ([{"content": "x"}], {}, "a message is a dict"),
+        ([{"role": "user", "content": None}], {}, "cannot render these messages"),
+        ([300], {}, "300 is not one of the tokenizer's 257 tokens"),
+        ("x", {"temperature": float("nan")}, "temperature is nan"),
+        ("x", {"top_p": 1.5}, "top_p is 1.5, but must be a number from 0 to 1"),
+        ("x", {"top_k": 0.5}, "top_k must be an integer"),
+        ("x", {"max_new_tokens": -1}, "max_new_tokens is -1"),
+        ("x", {"stop": [""]}, "none may be empty"),
+        ("x", {"stop_tokens": ["<eot>"]}, "'<eot>' is not one of"),
+        ("x", {"num_beams": 2}, "'num_beams', but it must be one of"),
+    ],
+)
+def test_bad_arguments(generator, prompt, options, message):
+    with pytest.raises(oc.OctavoError, match=message):
+        generator.generate(prompt, **options)
+
+
+def test_a_closed_generator_says_so(generator):
+    generator.close()
+    with pytest.raises(errors.ClosedError):
+        generator.generate("Hi")
+
+
+def test_files_may_be_apart_or_packed(folder, generator, tmp_path):
+    expected = generator.generate(QUESTION, 6, **GREEDY)
+    oc.pack(folder / "model.onnx", packed := tmp_path / "alone.octavo")
+    with pytest.raises(errors.MissingFileError, match=r"no tokenizer\.json"):
+        oc.TextGenerator(packed)
+    assert oc.TextGenerator(packed, folder).generate(QUESTION, 6, **GREEDY) == expected
+    bare = oc.TextGenerator(packed, byte_tokenizer())
+    assert bare.context_length == CONTEXT and not bare.has_chat_template
+    (folder / "onnx").mkdir()
+    (folder / "model.onnx").rename(folder / "onnx/model_q4.onnx")
+    assert oc.TextGenerator(str(folder)).generate(QUESTION, 6, **GREEDY) == expected
+    shutil.copy(folder / "onnx/model_q4.onnx", folder / "onnx/model_q8.onnx")
+    with pytest.raises(errors.InvalidValueError, match="has several models"):
+        oc.TextGenerator(folder)
+
+
+def test_a_hub_name_fetches_one_model(folder, generator, monkeypatch):
+    hub, patterns = pytest.importorskip("huggingface_hub"), []
+
+    def snapshot_download(repository, allow_patterns):
+        assert repository == "owner/name"
+        patterns.extend(allow_patterns)
+        return folder
+
+    (folder / "onnx").mkdir()
+    (folder / "model.onnx").rename(folder / "onnx/model.onnx")
+    monkeypatch.setattr(hub, "snapshot_download", snapshot_download)
+    monkeypatch.setattr(hub, "list_repo_files", lambda _: ["onnx/model.onnx", "onnx/model_q4.onnx"])
+    expected = generator.generate(QUESTION, 6, **GREEDY)
+    for name in ("owner/name", "owner/name/onnx", "owner/name/onnx/model.onnx"):
+        assert oc.TextGenerator(name).generate(QUESTION, 6, **GREEDY) == expected
+    assert {pattern for pattern in patterns if not pattern.endswith((".json", ".jinja"))} == {
+        "onnx/model.onnx*"
+    }
+
+
+def test_what_is_not_a_decoder_is_refused(folder):
+    for missing in (folder / "none", "models/none.onnx"):
+        with pytest.raises(errors.MissingFileError, match="does not exist"):
+            oc.TextGenerator(missing)
+    text = '<ir_version: 10, opset_import: ["": 21]> g (float[n] x) => (float[n] y) { y = Neg(x) }'
+    onnx.save(onnx.parser.parse_model(text), folder / "model.onnx")
+    with pytest.raises(errors.UnsupportedError, match="no integer input of tokens"):
+        oc.TextGenerator(folder)
+    (folder / "tokenizer_config.json").write_text("{")
+    with pytest.raises(errors.InvalidModelError, match="not valid JSON"):
+        oc.TextGenerator(folder)
+
+
+def test_chat_keeps_a_conversation_and_spells_out_control_characters(folder, monkeypatch):
+    asked, lines = [], iter(["one", "", "two", "/clear", "three", "/exit"])
+
+    def stream(_, messages, **options):
+        asked.append([message["content"] for message in messages])
+        return iter(["a\x1b[2J", "\nb"])
+
+    code, out, _ = octavo("chat", folder, "Hi", "--max-new-tokens", 9, "--kv-cache", "int8")
+    assert code == 0 and len(out) > 1
+    monkeypatch.setattr(oc.TextGenerator, "stream", stream)
+    monkeypatch.setattr("builtins.input", lambda _: next(lines))
+    assert octavo("chat", folder, "--system", "S") == (0, "a\\x1b[2J\nb\n" * 3, "")
+    assert asked == [["S", "one"], ["S", "one", "a\x1b[2J\nb", "two"], ["S", "three"]]

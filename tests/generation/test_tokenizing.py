@@ -1,0 +1,60 @@
+"""Streams of text, and chat templates."""
+
+import pytest
+from support.decoders import byte_tokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from octavo.errors import InvalidModelError, InvalidValueError
+from octavo.generation.chat_template import ChatTemplate
+from octavo.generation.model_files import SideFiles
+from octavo.generation.tokenizing import TextStream, Vocabulary
+
+
+def pieces(tokenizer, prompt, tokens, stops=()):
+    stream = TextStream(Vocabulary(tokenizer, SideFiles()), prompt, stops)
+    added = [stream.add(token) for token in tokens if not stream.is_stopped]
+    return list(filter(None, [*added, stream.finish()]))
+
+
+def byte_pieces(text, stops=(), cut=None):
+    tokenizer = byte_tokenizer()
+    prompt, tokens = (tokenizer.encode(part).ids for part in ("日本", text))
+    return pieces(tokenizer, prompt, tokens[:cut], stops)
+
+
+def test_characters_are_never_split():
+    assert byte_pieces("aé語<end>🙂") == ["a", "é", "語", "🙂"]
+    assert byte_pieces("a🙂", cut=-1) == ["a", "\N{REPLACEMENT CHARACTER}"]
+
+
+def test_text_is_held_back_while_it_may_be_a_stop_string():
+    assert byte_pieces("a\n\nb\n\n\nQ: c", ["\n\nQ:", "zz"]) == ["a", "\n\nb", "\n"]
+    assert byte_pieces("abz", ["zz"]) == ["a", "b", "z"]
+
+
+def test_a_word_keeps_the_space_that_starts_it():
+    tokenizer = Tokenizer(models.WordLevel({"▁a": 0, "▁b": 1, "c": 2}, "c"))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    tokenizer.add_special_tokens(["<s>"])
+    assert pieces(tokenizer, [0], [1, 2, 3, 0]) == [" b", "c", " a"]
+
+
+def test_templates_have_the_dialect_of_transformers():
+    source = """\
+  {% for m in messages %}
+{% generation %}{{ m | tojson }}{% endgeneration %}{% break %}
+  {% endfor %}
+{{ bos_token }}{{ strftime_now("%%") }}{{ thinking }}"""
+    template = ChatTemplate(source, {"bos_token": "<s>"})
+    assert template.render([{"a": "<é>"}, {}], {"thinking": 1}) == '{"a": "<é>"}<s>%1'
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["{{ ''.__class__.__mro__ }}", "{{ messages.append(1) }}", "{{ raise_exception('no') }}"],
+)
+def test_a_template_is_data(source):
+    with pytest.raises(InvalidValueError, match="cannot render"):
+        ChatTemplate(source, {}).render([], {})
+    with pytest.raises(InvalidModelError, match="malformed"):
+        ChatTemplate(source[:-2], {})
