@@ -1,7 +1,7 @@
 """The examples in the docs run, and their links lead somewhere.
 
 A page's Python blocks run in order in one process, in a folder that holds the demo's models as
-model.onnx and float.onnx, and inputs for them as batch.npz.
+model.onnx and float.onnx, inputs for them as batch.npz, and a tiny language model as smollm.
 """
 
 import re
@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.command import octavo
+from support.decoders import write_folder
 
 from octavo.cli.demo import DIGITS
 
@@ -55,6 +56,7 @@ def folder(tmp_path, monkeypatch, quantized):
     np.savez(
         tmp_path / "batch.npz", image=np.load(DIGITS / "images.npz")["calibration"] / np.float32(16)
     )
+    write_folder(tmp_path / "smollm", "group query")
     monkeypatch.chdir(tmp_path)
     return tmp_path
 

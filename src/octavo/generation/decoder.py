@@ -71,7 +71,8 @@ class Decoder:
             program = Program(graph, input_types(ports), threads, plans=PlanCache(identity))
         self._program: Program | None = program
         self._controls = [
-            (role, element(p.dtype), p) for role, (_, p) in signature.controls.items()
+            (role, element(p.dtype), len(p.shape or ()))
+            for role, (_, p) in signature.controls.items()
         ]
         self._empty_states = _empty_states(
             self._states, ports, program, configured.get("head_size")
@@ -114,10 +115,8 @@ class Decoder:
         """Add as many tokens to each sequence, and return float32 logits for the next ones."""
         program, count = self._program or refuse_closed(), len(tokens[0])
         feeds = [
-            np.asarray(self._control(role, batch.lengths, tokens), dtype).reshape(port.shape)
-            if role in ("use_cache_branch", "logits_to_keep")
-            else np.asarray(self._control(role, batch.lengths, tokens), dtype)
-            for role, dtype, port in self._controls
+            np.array(self._control(role, batch.lengths, tokens), dtype, copy=None, ndmin=rank)
+            for role, dtype, rank in self._controls
         ]
         with unchanged(self._mapped), reserving_rows(batch.reserved):
             logits, *batch.states = program.run([*feeds, *batch.states])
