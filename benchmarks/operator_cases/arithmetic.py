@@ -69,6 +69,7 @@ def products(make: Inputs) -> Iterator[Case]:
     yield case("MatMul", make.hidden, w)
     yield case("MatMul/batched", heads, make.fed(1, 12, 64, tokens))
     yield case("MatMul/float64", Fed(make.hidden.array.astype(float)), w.astype(float))
+    yield case("MatMul/int32", Fed(a.array.astype(np.int32)), b[:, :64].astype(np.int32))
     yield case("Gemm", make.fed(tokens, width), w, w[0], transB=1)
     yield case("Einsum", heads, heads, equation="bhqd,bhkd->bhqk")
     yield case("MatMulInteger", a, b, zero)

@@ -25,6 +25,7 @@ def rearranging(make: Inputs) -> Iterator[Case]:
     yield case("Tile", image, [1, 1, 2, 2])
     for mode in ("constant", "reflect", "edge", "wrap"):
         yield case(f"Pad/{mode}", image, [0, 0, 2, 2, 0, 0, 2, 2], mode=mode)
+    yield case("Pad/by-data", image, Fed(np.int64([0, 0, 2, 2] * 2)))
     yield case("CenterCropPad", image, [side - 2, side + 4], axes=[2, 3])
     yield case("DepthToSpace", image, blocksize=2, mode="CRD")
     yield case("SpaceToDepth", image, blocksize=2)

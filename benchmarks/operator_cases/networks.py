@@ -42,6 +42,10 @@ def windows(make: Inputs) -> Iterator[Case]:
     for name in ("MaxPool", "AveragePool", "LpPool"):
         yield case(name, image, kernel_shape=[3, 3], **same, **halving)
         yield case(f"Global{name}", image)
+    heatmap = make.fed(1, 1, *make.pick((12, 16), (480, 640)))
+    yield case("MaxPool/heatmap", heatmap, kernel_shape=[9, 9], pads=[4] * 4)
+    volume = make.fed(1, 16, *make.pick((4, 4, 4), (16, 32, 32)))
+    yield case("MaxPool/3d", volume, kernel_shape=[2] * 3, strides=[2] * 3)
     yield case("MaxPool/indices", image, kernel_shape=[2, 2], **halving, outputs=2)
     places = Fed(4 * np.arange(image.array.size).reshape(image.array.shape))
     yield case("MaxUnpool", image, places, kernel_shape=[2, 2], **halving)

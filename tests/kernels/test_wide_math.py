@@ -63,3 +63,27 @@ def test_shifts_by_any_count(dtype, direction):
     x, counts = whole_range(rng, dtype, 999), rng.integers(-2, 70, 999).astype(dtype)
     y = net.BitShift(net.input(x, "n"), net.input(counts, "n"), direction=direction)
     check(net, y, "elementwise", on=[HOST])
+
+
+@pytest.mark.parametrize("name", ["Asin", "Acos", "Atan"])
+@np.errstate(invalid="ignore")
+def test_inverse_trigonometry(name):
+    rng, net = np.random.default_rng(4), Net()
+    anything = rng.integers(0, 2**32, 20_000, np.uint32).view(np.float32)
+    spread = rng.uniform(-2, 2, 99_999).astype(np.float32)
+    near_one = 1 - np.arange(999, dtype=np.float32) * 2**-24
+    x = np.concatenate([SPECIAL, anything, near_one, -near_one, spread])
+    (got,) = check(
+        net, net.node(name, net.input(x, "n")), "elementwise", on=TARGETS, tolerance=1e-6
+    )
+    exact = getattr(np, name.lower())(x.astype(np.float64)).astype(np.float32)
+    np.testing.assert_array_max_ulp(*(y[~np.isnan(exact)] for y in (got, exact)), 4)
+
+
+@np.errstate(invalid="ignore")
+def test_float_remainders_are_exact():
+    rng, net = np.random.default_rng(5), Net()
+    anything = rng.integers(0, 2**32, (2, 30_000), np.uint32).view(np.float32)
+    special = np.array([*itertools.product(SPECIAL, repeat=2)]).T
+    x, y = np.concatenate([anything, special, rng.normal(0, [[99], [1]], (2, 999))], 1, dtype="f4")
+    check(net, net.Mod(net.input(x, "n"), net.input(y, "n"), fmod=1), "elementwise", on=TARGETS)

@@ -2,7 +2,7 @@
 
 import math
 
-from octavo.jit.math import clamp, fma, polynomial, round_even
+from octavo.jit.math import clamp, floor, fma, polynomial, round_even
 from octavo.jit.values import F32, F64, I64, Vec
 
 # The first 224 bits of 1 / pi. A piece of 28 of them times a float32 is exact in float64.
@@ -36,6 +36,19 @@ def power(x: Vec, y: Vec) -> Vec:
     size = (y.equals(0.0) | x.equals(1.0) | (x.equals(-1.0) & is_whole)).select(1.0, size)
     is_complex = (x < 0.0) & (x > -math.inf) & ~is_whole
     return is_complex.select(math.nan, is_odd.select(size.apply("copysign", x), size))
+
+
+def remainder(x: Vec, y: Vec) -> Vec:
+    """C's fmod, exactly. Each round takes up to 27 bits of the quotient, so one is usual."""
+    b, divisor = x.b, abs(y).cast(F64)
+    rest = b.variable(((abs(x) < math.inf) & (divisor > 0)).select(abs(x).cast(F64), math.nan))
+    with b.loop() as proceed_if:
+        left = rest.value
+        proceed_if((left >= divisor).bits().differs(0))
+        spare = (left.view(I64) - divisor.view(I64) - (26 << 52)).at_least(0) & (2047 << 52)
+        step = (divisor.view(I64) + spare).view(F64)
+        rest.value = (left >= divisor).select(left - floor(left / step) * step, left)
+    return rest.value.cast(F32).apply("copysign", x)
 
 
 def _sine(x: Vec, shift: float) -> Vec:

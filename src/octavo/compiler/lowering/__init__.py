@@ -52,6 +52,7 @@ _LOWERINGS: dict[str, Callable[[Schedule, Node], None]] = {
     "LinearAttention": linear_attention,
     "CumSum": indexing.cumulative_sum,
     "CumProd": indexing.cumulative_sum,
+    "octavo.RefuseZeroDivisors": indexing.refuse_zero_divisors,
     "TopK": ranking.top_k,
     "octavo.SuppressBoxes": ranking.suppress_boxes,
     "octavo.WeightedGather": sampling.weighted_gather,

@@ -14,6 +14,7 @@ from octavo.jit.values import F32, F64
 from octavo.kernels.access import Access
 from octavo.kernels.elementwise.tables import LookUp
 from octavo.kernels.indexing.cumulative_sum import CumulativeSum
+from octavo.kernels.indexing.divisor_check import RefuseZeroDivisors
 from octavo.kernels.indexing.gather_scatter import REDUCTIONS, Coordinate, IndexedCopy
 from octavo.ops.core.axes import normalize_axis
 from octavo.runtime.buffers import View, merge_axes
@@ -149,3 +150,9 @@ def cumulative_sum(schedule: Schedule, node: Node) -> None:
     )
     schedule.add(kernel, "sum", output)
     schedule.place(result, output)
+
+
+def refuse_zero_divisors(schedule: Schedule, node: Node) -> None:
+    zeros, output = schedule.view(node.operands[0]), schedule.allocate(node.outputs[0])
+    schedule.add(RefuseZeroDivisors(Access.of(zeros), Access.of(output)), "check", output)
+    schedule.place(node.outputs[0], output)

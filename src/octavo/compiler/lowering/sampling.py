@@ -70,13 +70,17 @@ def roi_align(schedule: Schedule, node: Node) -> None:
     output = output if output.is_unit(1) else View.dense(F32, result.shape, order)
     scale: Value = constant(np.float32(attributes["spatial_scale"]))
     (count, channels, *bins), (images, _, height, width) = result.shape, x.shape
+    # Transposing the image pays only if the samples read a good part of it.
+    samples = product(bins) * count * (attributes["sampling_ratio"] or 2) ** 2
+    if 4 * typical(samples) > typical(images * height * width):
+        x = schedule.with_unit_stride(x, 1)
     kernel = RoiAlign(
         *(count, (bins[0], bins[1]), images, (height, width), channels),
         averages=attributes["mode"] == "avg",
         half_pixel=attributes["coordinate_transformation_mode"] == "half_pixel",
         sampling_ratio=attributes["sampling_ratio"],
         scale=Access.of(schedule.view(scale)),
-        source=Access.of(schedule.with_unit_stride(x, 1).transpose(order)),
+        source=Access.of(x.transpose(order)),
         boxes=Access.of(boxes),
         image_numbers=Access.of(numbers),
         output=Access.of(output.transpose(order)),

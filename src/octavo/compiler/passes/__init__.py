@@ -12,10 +12,13 @@ from octavo.compiler.passes.kernel_fusion import (
 )
 from octavo.compiler.passes.late_reshapes import LateReshapes
 from octavo.compiler.passes.merging import merge_maps
+from octavo.compiler.passes.pool_indices import find_pool_indices
 from octavo.compiler.passes.quantized_movement import move_in_integers
 from octavo.compiler.passes.row_results import join_row_maps
 from octavo.compiler.passes.row_zero_points import absorb_row_zero_points
+from octavo.compiler.passes.separable_pools import pool_by_axes
 from octavo.compiler.passes.tables import Tables
+from octavo.compiler.passes.wide_integers import divide_magnitudes, multiply_by_rows
 from octavo.compiler.rewriting import eliminate_common_subexpressions, rewrite
 from octavo.graph.nodes import Graph
 from octavo.jit.targets.target import Target
@@ -31,6 +34,10 @@ def optimize(graph: Graph, target: Target) -> dict[str, str]:
         multiply_blocks,
         products.rule,
         fuse_attention,
+        find_pool_indices,
+        pool_by_axes,
+        divide_magnitudes,
+        multiply_by_rows,
     ):
         rewrite(graph, rule)
     while rewrite(graph, canonicalize):

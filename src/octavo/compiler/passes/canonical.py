@@ -41,7 +41,8 @@ def canonicalize(node: Node, _: Uses) -> Sequence[Value] | Value | None:
         return _moved_while_narrow(node)
     if node.op in _ROW_REDUCTIONS:
         return _as_rows(node)
-    if has_trait(node, _WIDENED) and len(node.outputs) == 1 and _is_narrow(node.operands[0]):
+    is_widened = has_trait(node, _WIDENED) or node.op in ("RoiAlign", "CumSum", "CumProd")
+    if is_widened and len(node.outputs) == 1 and _is_narrow(node.operands[0]):
         inputs = (widen_value(x) if x and _is_narrow(x) else x for x in node.inputs)
         return cast_to(call(node.op, *inputs, **node.attributes), node.outputs[0].dtype)
     if node.op in _BIAS_POSITIONS and (bias := node.input(_BIAS_POSITIONS[node.op])):

@@ -12,7 +12,7 @@ from octavo.dtypes.elements import Element, integer_limits, is_integer
 from octavo.graph.expression import Expr, literal, transform, walk
 from octavo.graph.memoizing import memoized
 from octavo.graph.primitives import ROW_REDUCTIONS
-from octavo.jit import math, wide_math
+from octavo.jit import angles, math, wide_math
 from octavo.jit.builder import Builder
 from octavo.jit.targets.target import Target
 from octavo.jit.values import F16, F32, F64, I8, I32, LANES, Vec
@@ -81,19 +81,22 @@ _FLOAT32: dict[str, Callable[..., Vec]] = {
     "sin": wide_math.sin,
     "cos": wide_math.cos,
     "tan": wide_math.tan,
+    "asin": angles.asin,
+    "acos": angles.acos,
+    "atan": angles.atan,
     "tanh": math.tanh,
     "erf": math.erf,
     "reciprocal": lambda x: 1.0 / x,
 }
 _INTEGERS: dict[str, Callable[..., Vec]] = {
     "mod": _floored_remainder,
-    "fmod": operator.mod,
+    "fmod": lambda x, y: wide_math.remainder(x, y) if x.dtype == F32 else x % y,
     "shift_left": partial(_shift, operator.lshift),
     "shift_right": partial(_shift, operator.rshift),
 }
 _PRIMITIVES = _ANY_TYPE | _FLOAT32 | _INTEGERS
 _COSTLY = {"div": 4, "sqrt": 4, "exp": 16, "log": 24, "tanh": 18, "erf": 18}
-_COSTLY |= {"sin": 48, "cos": 48, "tan": 100, "pow": 100}
+_COSTLY |= {"sin": 48, "cos": 48, "tan": 100, "pow": 100, "asin": 28, "acos": 28, "atan": 22}
 
 
 @memoized
@@ -112,9 +115,9 @@ def obstacle(root: Expr, target: Target) -> str:
         elif expr.op == "quantize":
             fine = dtypes[1] == F32 and expr.dtype.itemsize <= 2
         elif expr.op in ("div", "mod", "fmod") and expr.dtype.kind != "f":
-            fine = expr.arguments[1].op == "literal" and expr.arguments[1].payload > 0
+            fine = _is_positive(expr.arguments[1])
         elif expr.op in _INTEGERS:
-            fine = expr.dtype.kind in "iu"
+            fine = expr.dtype.kind in "iu" or (expr.op, expr.dtype) == ("fmod", F32)
         elif expr.op in _FLOAT32:
             fine = expr.dtype == F32
         elif expr.dtype.kind == "b":
@@ -124,6 +127,12 @@ def obstacle(root: Expr, target: Target) -> str:
         if not fine:
             return f"kernels have no {expr.op} in {dtypes[-1]}"
     return ""
+
+
+def _is_positive(expr: Expr) -> bool:
+    if expr.op == "max":
+        return any(map(_is_positive, expr.arguments))
+    return expr.op == "literal" and expr.payload > 0
 
 
 def _is_sub_byte(dtype: Element) -> bool:

@@ -13,7 +13,7 @@ from octavo.graph.dims import Index
 from octavo.jit import math
 from octavo.jit.builder import Builder
 from octavo.jit.values import F32, I64, Vec
-from octavo.kernels.access import Access
+from octavo.kernels.access import Access, load_span
 from octavo.kernels.elementwise.expressions import maximum
 from octavo.kernels.lines import LineKernel
 from octavo.runtime.kernel import Job
@@ -53,7 +53,7 @@ class _Bins:
 
 @dataclass(frozen=True)
 class RoiAlign(LineKernel):
-    """`source` and `output` have their channels last and contiguous, and vectors run along them.
+    """`source` and `output` have their channels last, and vectors run along them.
 
     A `sampling_ratio` of 0 takes about one sample for each pixel.
     """
@@ -117,7 +117,7 @@ class RoiAlign(LineKernel):
                 for span in b.spans(self.channels):
                     total = (result + span.start).load(span.lanes, span.count)
                     terms = (
-                        (pixel + span.start).load(span.lanes, span.count) * weight
+                        load_span(pixel, self.source.strides[-1], span) * weight
                         for pixel, weight in corners
                     )
                     total = reduce(add if self.averages else maximum, [*terms, total])

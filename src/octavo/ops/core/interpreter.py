@@ -99,8 +99,12 @@ def interpret(graph: Graph, inputs: Sequence[Any]) -> list[Any]:
 def fresh(data: Any) -> Any:
     """Copy a value, since a definition may return its input, a constant or a view of either."""
     if isinstance(data, list):
-        return [fresh(item) for item in data]
+        return [*map(dict.copy if data and _holds_numbers(data[0]) else fresh, data)]
     if isinstance(data, dict):
-        has_arrays = isinstance(next(iter(data.values()), None), np.ndarray)
-        return {key: fresh(item) for key, item in data.items()} if has_arrays else data.copy()
+        return {key: fresh(item) for key, item in data.items()}
     return np.array(data, order="C") if isinstance(data, np.ndarray) else data
+
+
+def _holds_numbers(item: Any) -> bool:
+    """Whether this is one of ZipMap's maps, of which there may be very many."""
+    return isinstance(item, dict) and isinstance(next(iter(item.values()), None), float)

@@ -19,7 +19,12 @@ def zip_map(
     labels = one_given("classlabels", (), classlabels_int64s, classlabels_strings).tolist()
     if X.ndim not in (1, 2) or X.shape[-1] != len(labels):
         raise InvalidValueError(f"shape {list(X.shape)} does not fit {len(labels)} labels")
-    return [dict(zip(labels, row, strict=True)) for row in np.atleast_2d(X).tolist()]
+    columns, blank = np.atleast_2d(X).T, dict.fromkeys(labels, 0.0)
+    maps = [blank.copy() for _ in range(columns.shape[1])]
+    for label, column in zip(labels, columns.tolist(), strict=True):
+        for row, score in zip(maps, column, strict=True):
+            row[label] = score
+    return maps
 
 
 @operator("ai.onnx.ml.DictVectorizer")

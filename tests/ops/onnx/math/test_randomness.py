@@ -5,6 +5,7 @@ import pytest
 
 from octavo.graph.nodes import constant
 from octavo.ops.core.build import evaluate, op
+from octavo.ops.onnx.math import randomness
 
 
 @pytest.mark.parametrize(
@@ -35,3 +36,14 @@ def test_distributions(name, inputs, attributes, mean, deviation):
 def test_uniform_values_do_not_round_up_to_the_limit():
     attributes = {"shape": (99999,), "dtype": 10, "seed": 0.0}
     assert evaluate("RandomUniform", [], attributes)[0].max() < 1
+
+
+def test_a_global_seed_repeats_the_sequence_of_draws(monkeypatch):
+    def draws(seed):
+        randomness.set_seed(seed)
+        return [evaluate("RandomNormal", [], {"shape": (4,)})[0].tolist() for _ in range(2)]
+
+    monkeypatch.setattr(randomness, "_seeds", [])
+    first, second = draws(-7)
+    assert first != second
+    assert draws(-7) == [first, second] != draws(8)

@@ -5,12 +5,12 @@ from functools import partial, reduce
 
 import numpy as np
 
-from octavo.dtypes.elements import BOOL, FLOATS, is_integer
-from octavo.errors import InvalidTypeError
+from octavo.dtypes.elements import BOOL, FLOATS, Array, is_integer
+from octavo.errors import DivisionByZeroError, InvalidTypeError
 from octavo.graph.expression import Expr, apply, literal, where
 from octavo.ops.core import size_arithmetic as sizes
 from octavo.ops.core.operands import ARITHMETIC, check_choice
-from octavo.ops.core.table import elementwise
+from octavo.ops.core.table import elementwise, operator
 
 
 @elementwise("Add", ARITHMETIC, symbolic=np.add)
@@ -42,6 +42,14 @@ def remainder(a: Expr, b: Expr, *, fmod: int = 0) -> Expr:
     if fmod or a.dtype.kind == "u":
         return rest
     return where(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest)
+
+
+@operator("octavo.RefuseZeroDivisors", rule=lambda zeros: zeros.type)
+def refuse_zero_divisors(zeros: Array) -> Array:
+    """Pass a count of zeros on, if it is 0. A division that reads it has to wait for the check."""
+    if zeros:
+        raise DivisionByZeroError("integer division by zero")
+    return zeros
 
 
 @elementwise("Pow", ARITHMETIC)

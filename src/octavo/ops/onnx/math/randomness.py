@@ -12,6 +12,14 @@ from octavo.ops.core.shorthand import require_rank
 from octavo.ops.core.table import Trait, operator
 from octavo.ops.onnx.tensor.movement import require_dimensions
 
+# What `set_seed` last made, if it has been called.
+_seeds: list["np.random.SeedSequence"] = []
+
+
+def set_seed(seed: int) -> None:
+    """Make the nodes that have no `seed` draw the same sequence of tensors from here on."""
+    _seeds[:] = [np.random.SeedSequence(seed % 2**64)]
+
 
 def _shaped_rule(*, shape: Sequence[int], dtype: int, **distribution: Any) -> TensorType:
     return TensorType(from_onnx(dtype), require_dimensions(shape))
@@ -94,7 +102,9 @@ def multinomial(
 
 
 def _generator(seed: float | None) -> "np.random.Generator":
-    return np.random.default_rng(None if seed is None else int(np.float32(seed).view(np.uint32)))
+    if seed is None:
+        return np.random.default_rng(_seeds[0].spawn(1)[0] if _seeds else None)
+    return np.random.default_rng(int(np.float32(seed).view(np.uint32)))
 
 
 def _dtype_like(input: Array | Value, dtype: int | None) -> Element:

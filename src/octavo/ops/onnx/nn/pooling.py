@@ -51,7 +51,7 @@ def _first_maxima(x: Array, window: Window, positions: Array) -> Array:
         best, found = _pooled_like(x, window, axis, 0), _pooled_like(positions, window, axis, -1)
         for _, outputs, inputs in window.taps(axis, x.shape[axis + 2]):
             here, there = _at(axis, outputs), _at(axis, inputs)
-            better = (found[here] < 0) | (x[there] > best[here]) | np.isnan(x[there])
+            better = (found[here] < 0) | ~((x[there] <= best[here]) | np.isnan(best[here]))
             np.copyto(best[here], x[there], where=better)
             np.copyto(found[here], positions[there], where=better)
         x, positions = best, found

@@ -34,6 +34,7 @@ from octavo.ops.internal.interpolation import LONGEST_AXIS, nearest_place
 from octavo.ops.onnx.math.casting import cast_to
 from octavo.ops.onnx.nn.convolution import conv_rule
 from octavo.ops.onnx.nn.resizing import check_interpolation, cubic_weight
+from octavo.ops.onnx.nn.taps import tap_positions
 from octavo.ops.onnx.tensor.movement import require_dimensions, reshaped
 
 _OFFSETS = {"nearest": (0,), "linear": (0, 1), "cubic": (-1, 0, 1, 2)}
@@ -200,12 +201,10 @@ def deform_conv(
         return reshaped(rows, (batch, offset_group, 1, count * taps))
 
     shifts = reshaped(widen_value(offset), (batch, offset_group, taps, rank, *outputs))
-    coordinates = []
-    for axis, steps in enumerate(np.indices(window.kernel).reshape(rank, taps, *[1] * rank)):
-        starts = op.Mul(count_to(outputs[axis], np.int64), window.strides[axis])
-        reach = op.Sub(steps * window.dilations[axis], window.pads_before[axis])
-        regular = cast_to(op.Add(along(starts, axis, rank), reach), shifts.dtype)
-        coordinates.append(by_output(op.Add(op.Gather(shifts, axis, axis=3), regular)))
+    coordinates = [
+        by_output(op.Add(op.Gather(shifts, axis, axis=3), cast_to(regular, shifts.dtype)))
+        for axis, regular in enumerate(tap_positions(window))
+    ]
     pixels = reshaped(x, (batch, offset_group, channels, product(x.shape[2:])))
     read = _Sampler().read(pixels, x.shape[2:], coordinates)
     if mask:

@@ -1,6 +1,5 @@
-"""The operators that run a window backward: ConvTranspose, Col2Im and MaxUnpool."""
+"""The operators that run a window backward: ConvTranspose and MaxUnpool."""
 
-import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from operator import index
@@ -8,15 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from octavo.dtypes.elements import ANY, Array
-from octavo.graph.assumptions import equal_share, require_at_most, require_equal
+from octavo.dtypes.elements import Array
+from octavo.graph.assumptions import equal_share, require_at_most
 from octavo.graph.dims import Shape, Size, ceil_div, maximum, product
-from octavo.graph.nodes import TensorType, Value
+from octavo.graph.nodes import Value
 from octavo.ops.core.build import compute, op
-from octavo.ops.core.operands import widened
 from octavo.ops.core.shorthand import (
     WIDE_FLOATS,
-    constants,
     expand,
     flatten_from,
     require_rank,
@@ -24,13 +21,12 @@ from octavo.ops.core.shorthand import (
     transpose,
     zero_of,
 )
-from octavo.ops.core.table import composite, operator
+from octavo.ops.core.table import composite
 from octavo.ops.core.windows import (
     Window,
     checked_attributes,
     per_axis,
     window_attributes,
-    window_of,
 )
 from octavo.ops.onnx.math.casting import cast_to
 from octavo.ops.onnx.quantization.linear import broadcastable, is_per_tensor
@@ -172,36 +168,6 @@ def conv_transpose(
     for position, (axis, size) in enumerate(zip(axes, window.output, strict=True), 2):
         y = sliced(y, position, axis.skipped, axis.skipped + size)
     return y
-
-
-def _col2im_rule(x: Value, image_shape: Value, block_shape: Value, **attributes: Any) -> TensorType:
-    batch, rows, blocks = require_rank(x, 3, "the input")
-    window = window_of(tuple(image_shape.sizes()), block_shape.sizes(), attributes)
-    problem = f"an input {list(x.shape)} is not {list(window.output)} blocks of {window.kernel}"
-    channels = equal_share(rows, math.prod(window.kernel), problem)
-    require_equal(blocks, product(window.output), problem)
-    return TensorType(x.dtype, (batch, channels, *image_shape.sizes()))
-
-
-@operator("Col2Im", ANY - {"object"}, rule=_col2im_rule)
-def columns_to_image(
-    x: Array,
-    image_shape: Array,
-    block_shape: Array,
-    *,
-    dilations: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-) -> Array:
-    attributes = window_attributes(locals())
-    shape = _col2im_rule(*constants(x, image_shape, block_shape), **attributes).shape
-    window = window_of(shape[2:], block_shape.tolist(), attributes)
-    columns = widened(x).reshape(*shape[:2], *window.kernel, *window.output)
-    y = np.zeros(shape, columns.dtype)
-    for taps in itertools.product(*itertools.starmap(window.taps, enumerate(y.shape[2:]))):
-        tap, blocks, pixels = zip(*taps, strict=True)
-        y[:, :, *pixels] += columns[:, :, *tap, *blocks]
-    return y.astype(x.dtype, copy=False)
 
 
 @composite("MaxUnpool", WIDE_FLOATS)

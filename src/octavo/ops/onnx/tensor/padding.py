@@ -71,7 +71,7 @@ def _folded(data: Value, axis: int, before: Size, after: Size, mode: str) -> Val
     size = data.shape[axis]
 
     def source(position: Expr, before: Expr, period: Expr) -> Expr:
-        phase = apply("mod", position - before, period)
+        phase = apply("mod", position - before, apply("max", period, 1))
         return phase if mode == "wrap" else apply("min", phase, period - phase)
 
     period = size if mode == "wrap" else maximum(2 * size - 2, 1)
