@@ -6,17 +6,21 @@ from typing import TYPE_CHECKING, Any
 from octavo.errors import OctavoError as OctavoError
 
 if TYPE_CHECKING:
+    from octavo.compat.binding import IOBinding as IOBinding
+    from octavo.compat.inference import InferenceSession as InferenceSession
+    from octavo.compat.options import ExecutionMode as ExecutionMode
+    from octavo.compat.options import ExecutionOrder as ExecutionOrder
+    from octavo.compat.options import GraphOptimizationLevel as GraphOptimizationLevel
+    from octavo.compat.options import RunOptions as RunOptions
+    from octavo.compat.options import SessionOptions as SessionOptions
+    from octavo.compat.ports import ModelMetadata as ModelMetadata
+    from octavo.compat.ports import NodeArg as NodeArg
+    from octavo.compat.switch import replace_onnxruntime as replace_onnxruntime
+    from octavo.compat.values import OrtDevice as OrtDevice
+    from octavo.compat.values import OrtValue as OrtValue
     from octavo.generation.generator import TextGenerator as TextGenerator
     from octavo.quantizer.quantize import quantize_model as quantize_model
     from octavo.quantizer.report.comparison import compare_models as compare_models
-    from octavo.session.inference import InferenceSession as InferenceSession
-    from octavo.session.inference import ModelMetadata as ModelMetadata
-    from octavo.session.inference import NodeArg as NodeArg
-    from octavo.session.options import ExecutionMode as ExecutionMode
-    from octavo.session.options import ExecutionOrder as ExecutionOrder
-    from octavo.session.options import GraphOptimizationLevel as GraphOptimizationLevel
-    from octavo.session.options import RunOptions as RunOptions
-    from octavo.session.options import SessionOptions as SessionOptions
     from octavo.session.packing import pack as pack
     from octavo.tensors import *  # noqa: F403
 
@@ -47,16 +51,18 @@ _TENSOR_NAMES = """
 # A module is imported when one of its names is first used, so that `import octavo` is quick.
 _EXPORTS = {
     "octavo.tensors": _TENSOR_NAMES.split(),
-    "octavo.session.inference": ("InferenceSession", "ModelMetadata", "NodeArg"),
     "octavo.generation.generator": ("TextGenerator",),
     "octavo.session.packing": ("pack",),
     "octavo.quantizer.quantize": ("quantize_model",),
     "octavo.quantizer.report.comparison": ("compare_models",),
-    "octavo.session.options": (
+    "octavo.compat.switch": ("replace_onnxruntime",),
+    "octavo.compat.api": (
+        *("InferenceSession", "IOBinding", "ModelMetadata", "NodeArg", "OrtDevice", "OrtValue"),
         *("ExecutionMode", "ExecutionOrder", "GraphOptimizationLevel"),
         *("RunOptions", "SessionOptions"),
         *("get_all_providers", "get_available_providers", "get_device"),
-        *("disable_telemetry_events", "set_default_logger_severity"),
+        *("disable_telemetry_events", "preload_dlls", "set_default_logger_severity", "set_seed"),
+        "set_default_logger_verbosity",
     ),
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}

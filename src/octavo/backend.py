@@ -7,9 +7,9 @@ import numpy as np
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
+from octavo.compat.inference import InferenceSession
 from octavo.errors import InvalidValueError, UnsupportedError
 from octavo.ops.upgrade.rewrites import NEWEST_OPSET
-from octavo.session.inference import InferenceSession
 
 
 class OctavoRep(BackendRep):

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from octavo.compat.inference import InferenceSession
 from octavo.dtypes.elements import Array, element
 from octavo.errors import InvalidValueError, UnsupportedError
 from octavo.files import FilePath
 from octavo.graph.model import Port
 from octavo.runtime.limits import default_threads
-from octavo.session.inference import InferenceSession
 
 try:
     import ray

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import typer
 
 from octavo.cli.app import app
+from octavo.cli.execute import Invocation
 from octavo.cli.terminal import printable
 from octavo.errors import OctavoError
 
@@ -19,7 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
-            app(arguments, prog_name="octavo")
+            app(arguments, prog_name="octavo", obj=Invocation(owns_process=arguments is None))
     except (OctavoError, MemoryError) as error:
         _complain("error", str(error) or "out of memory")
         sys.exit(1)

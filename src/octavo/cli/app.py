@@ -8,6 +8,7 @@ from octavo import __version__
 from octavo.cli.bench import bench
 from octavo.cli.chat import chat
 from octavo.cli.demo import demo
+from octavo.cli.execute import SETTINGS, execute
 from octavo.cli.inspect import inspect
 from octavo.cli.pack import pack
 from octavo.cli.quantize import compare, quantize
@@ -24,6 +25,7 @@ app = typer.Typer(
 app.command()(demo)
 app.command()(run)
 app.command()(chat)
+app.command("exec", context_settings=SETTINGS)(execute)
 app.command()(bench)
 app.command()(inspect)
 app.command()(quantize)

@@ -12,7 +12,7 @@ from octavo.cli.options import parse_dims
 from octavo.cli.terminal import abridged, shape_text
 
 if TYPE_CHECKING:
-    from octavo.session.inference import InferenceSession
+    from octavo.compat.inference import InferenceSession
 
 
 def load_feeds(

@@ -20,10 +20,10 @@ from octavo.errors import OctavoError
 from octavo.units import counted, file_size
 
 if TYPE_CHECKING:
+    from octavo.compat.inference import InferenceSession
     from octavo.engine.diagnostics.checking import Agreement
     from octavo.engine.diagnostics.reports import StepReport
     from octavo.graph.model import Port
-    from octavo.session.inference import InferenceSession
 
 _MEASURED = ("shape", "multiply_adds", "seconds")
 _FEW_PORTS = 6

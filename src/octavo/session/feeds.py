@@ -19,14 +19,20 @@ def checked_inputs(
 ) -> list[Any]:
     """Return the feed for each input, and then for each overridable one that is given."""
     check_names(given, inputs, overridable)
-    ports = [*inputs, *(port for port in overridable if port.name in given)]
-    return [accepted(given.get(port.name), port) for port in ports]
+    return [
+        accepted(given.get(port.name), port) for port in given_ports(given, inputs, overridable)
+    ]
+
+
+def given_ports(given: Any, inputs: Sequence[Port], overridable: Collection[Port]) -> list[Port]:
+    """As in ONNX Runtime, a feed of None is one that is not given."""
+    return [*inputs, *(port for port in overridable if given.get(port.name) is not None)]
 
 
 def accepted(data: Any, port: Port) -> Any:
     """Return one feed as the engine takes it."""
     converted = _convert(data, port.type, f'input "{port.name}"')
-    if not port.dtype or port.shape is None:
+    if not port.dtype or not port.shape:  # ONNX Runtime takes any shape for a declared scalar.
         return converted
     shape = converted.shape
     if len(shape) != len(port.shape):
@@ -43,7 +49,11 @@ def check_names(given: Any, inputs: Sequence[Port], overridable: Collection[Port
             f"the feeds must be a dict from input names to arrays, not {type(given).__name__}"
         )
     known = {port.name for port in (*inputs, *overridable)}
-    problems = [f'there is no input "{name}"' for name in given if name not in known]
+    problems = [
+        f'there is no input "{name}"'
+        for name, data in given.items()
+        if name not in known and data is not None
+    ]
     problems += [
         f'input "{port.name}" is missing'
         for port in inputs

@@ -1,105 +1,80 @@
-"""`InferenceSession`: open a model once and run it many times."""
+"""`Session`: open a model once and run it many times."""
 
 from __future__ import annotations
 
 import gc
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
+from octavo.dtypes.elements import Array
 from octavo.errors import ClosedError, InvalidTypeError, InvalidValueError
 from octavo.formats.mapping import unchanged
 from octavo.formats.octavo_file import Identity
-from octavo.graph.model import Port, Provenance
+from octavo.graph.model import Port
 from octavo.graph.nodes import Graph, Node, Value
 from octavo.jit.cache import lock
 from octavo.jit.targets import named
 from octavo.ops.core.interpreter import fresh
 from octavo.session.engines import Engine, open_engine
 from octavo.session.feeds import checked_inputs, input_types
-from octavo.session.options import (
-    PROVIDER,
-    GraphOptimizationLevel,
-    Providers,
-    RunOptions,
-    SessionOptions,
-    thread_count,
-    warn_of_unmet,
-)
-from octavo.session.sources import load, refuse_closed, release
+from octavo.session.sources import Reference, load, refuse_closed, release
 
 if TYPE_CHECKING:
     from octavo.engine.diagnostics.checking import Agreement
     from octavo.engine.diagnostics.reports import StepReport
     from octavo.engine.program import Program
+    from octavo.formats.onnx_external import ModelFiles
     from octavo.formats.onnx_reader import Source
     from octavo.session.synthetic_inputs import Dims
 
-NodeArg = Port
 
+class Session:
+    """A model that is ready to run.
 
-@dataclass(frozen=True, kw_only=True)
-class ModelMetadata(Provenance):
-    custom_metadata_map: dict[str, str]
-
-
-class InferenceSession:
-    """A model that is ready to run, with the interface of ONNX Runtime's class of this name.
-
-    `model` is the path or the bytes of an ONNX or `.octavo` file, or an `onnx.ModelProto`.
-    `threads` takes precedence over the count in `sess_options`. With `fuse=False` the graph runs
-    node by node on the operators' definitions. `files` are those that the model was read from.
+    `model` is the path or the bytes of an ONNX or `.octavo` file, or an `onnx.ModelProto`, and is
+    read through `files` if they are given. With `fuse=False` the graph runs node by node on the
+    operators' definitions. `sizes` fixes the input dimensions that have these names.
     """
 
     def __init__(
         self,
-        model: Source | None = None,
-        sess_options: SessionOptions | None = None,
-        providers: Providers | None = None,
-        provider_options: Sequence[Mapping[Any, Any]] | None = None,
+        model: Source | Reference,
         *,
         threads: int | None = None,
         fuse: bool = True,
-        path_or_bytes: Source | None = None,
+        sizes: Mapping[str, int] | None = None,
+        files: ModelFiles | None = None,
     ) -> None:
-        if (source := path_or_bytes if model is None else model) is None:
-            raise InvalidTypeError("give a model: a path, bytes or an onnx.ModelProto")
-        options = SessionOptions() if sess_options is None else sess_options
-        if not isinstance(options, SessionOptions):
-            kind = f"{type(options).__module__}.{type(options).__name__}"
-            raise InvalidTypeError(f"sess_options must be an octavo.SessionOptions, not {kind}")
-        warn_of_unmet(options, providers)
-        self._options = options
-        self._threads = thread_count(threads, options)
-        self._fuse = (
-            fuse and options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
-        )
-        self._loaded = load(source)
+        self._threads, self._fuse, self._sizes = threads, fuse, dict(sizes or {})
+        self._loaded = load(model, files)
         self._model, self._mapped = self._loaded.model, self._loaded.identity.mapped
         self.files: tuple[Path, ...] = self._loaded.files
         self._release = weakref.finalize(self, release, self._loaded.identity.values)
         self._release.atexit = False
-        self._inputs = [_resized(port, options.dimension_overrides) for port in self._model.inputs]
+        self._inputs = [_resized(port, self._sizes) for port in self._model.inputs]
         self._input_names = [port.name for port in self._inputs]
         self._positions = {port.name: i for i, port in enumerate(self._model.outputs)}
         self._output_names = [port.name for port in self._model.outputs]
+        self._inferred: list[Port] | None = None
         self._overriding: dict[tuple[Value, ...], Engine] = {}
         with unchanged(self._mapped):
             self._engine: Engine | None = self._open(self._model.graph, self._inputs)
 
-    def run(
+    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
+        """Return the named outputs, or all of them if `output_names` is None or empty."""
+        return self._compute(output_names, input_feed)
+
+    def _compute(
         self,
         output_names: Sequence[str] | None,
         input_feed: Mapping[str, Any],
-        run_options: RunOptions | None = None,
+        buffers: Mapping[str, Array] | None = None,
     ) -> list[Any]:
-        """Return the named outputs, or all of them if `output_names` is None or empty."""
+        """The outputs that have `buffers` are written there."""
         mapped, engine = self._mapped, self._engine or refuse_closed()
-        if run_options is not None and run_options.terminate:
-            raise ClosedError("the run was cancelled: RunOptions.terminate is set")
         selected = None
         if output_names is not None and (
             type(output_names) is not list or output_names != self._output_names
@@ -108,7 +83,11 @@ class InferenceSession:
         outputs = None
         stamp = mapped and mapped.begin()  # This is `unchanged`, without a microsecond of its own.
         try:
-            if type(input_feed) is dict and len(input_feed) == len(self._input_names):
+            if buffers:
+                engine, inputs = self._prepare(engine, input_feed)
+                given = {self._positions[name]: array for name, array in buffers.items()}
+                outputs = engine.run(inputs, [*map(given.get, range(len(self._output_names)))])
+            elif type(input_feed) is dict and len(input_feed) == len(self._input_names):
                 outputs = engine.run_if_planned([*map(input_feed.get, self._input_names)])
             if outputs is None:
                 engine, inputs = self._prepare(engine, input_feed)
@@ -119,37 +98,6 @@ class InferenceSession:
         if not selected:
             return outputs
         return [fresh(outputs[i]) if repeated else outputs[i] for i, repeated in selected]
-
-    def get_inputs(self) -> list[NodeArg]:
-        return [_described(port) for port in self._inputs]
-
-    def get_outputs(self) -> list[NodeArg]:
-        return [_described(port) for port in self._model.outputs]
-
-    def get_overridable_initializers(self) -> list[NodeArg]:
-        """Return the inputs that have a default value, which a feed may replace."""
-        return [_described(port) for port in self._model.overridable.values()]
-
-    def get_modelmeta(self) -> ModelMetadata:
-        custom = dict(self._model.metadata)
-        return ModelMetadata(**asdict(self._model.provenance), custom_metadata_map=custom)
-
-    def get_session_options(self) -> SessionOptions:
-        return self._options
-
-    def get_providers(self) -> list[str]:
-        return [PROVIDER]
-
-    def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return {PROVIDER: {}}
-
-    def set_providers(
-        self,
-        providers: Providers | None = None,
-        provider_options: Sequence[Mapping[Any, Any]] | None = None,
-    ) -> None:
-        """Warn about any provider but the CPU's, which stays in use."""
-        warn_of_unmet(SessionOptions(), providers)
 
     def steps(self) -> list[StepReport]:
         """Describe what was fused into each step, as far as the model has been compiled."""
@@ -197,13 +145,14 @@ class InferenceSession:
         if mapping and mapping() is not None:
             gc.collect()  # The compiler's graphs have cycles, and views of the weights.
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> dict[str, Any]:
         if self._engine is None:
             raise ClosedError("the session is closed, so it cannot be pickled")
-        # Any warning about these options has been given once.
-        options = replace(self._options, enable_profiling=False, optimized_model_filepath="")
-        reopen = partial(type(self), threads=self._threads, fuse=self._fuse)
-        return reopen, (self._loaded.portable(), options)
+        settings = {"threads": self._threads, "fuse": self._fuse, "sizes": self._sizes}
+        return {"model": self._loaded.portable(), "settings": settings}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Session.__init__(self, state["model"], **state["settings"])
 
     def __enter__(self) -> Self:
         return self
@@ -215,6 +164,13 @@ class InferenceSession:
         return open_engine(
             graph, self._loaded.identity, input_types(ports), self._threads, self._fuse
         )
+
+    def _inferred_outputs(self) -> list[Port]:
+        if self._inferred is None and self._engine:
+            from octavo.session.output_types import inferred_outputs
+
+            self._inferred = inferred_outputs(self._model, self._inputs, self._loaded.identity)
+        return self._inferred or self._model.outputs
 
     def _select(self, names: Sequence[str]) -> list[tuple[int, bool]]:
         """Return each output's position, and whether it was already asked for."""
@@ -235,7 +191,9 @@ class InferenceSession:
         """Check the feeds, and return them in order with the engine that takes them."""
         overridable = self._model.overridable
         inputs = checked_inputs(given, self._inputs, overridable.values())
-        replaced = {value: port for value, port in overridable.items() if port.name in given}
+        replaced = {
+            value: port for value, port in overridable.items() if given.get(port.name) is not None
+        }
         if replaced:
             with lock:
                 if self._engine is None:
@@ -256,11 +214,6 @@ class InferenceSession:
     def _program_for(self, given: Mapping[str, Any]) -> tuple[Program, list[Any]]:
         program, inputs = self._prepare(self._program(), given)
         return cast("Program", program), inputs
-
-
-def _described(port: Port) -> NodeArg:
-    """Return a copy that the caller may change. ONNX Runtime gives [] for an unknown rank."""
-    return replace(port, shape=list(port.shape or ()))
 
 
 def _resized(port: Port, sizes: Mapping[Any, int]) -> Port:

@@ -1,0 +1,1 @@
+"""ONNX Runtime's Python interface on octavo's sessions, and the switch to it."""
