@@ -57,6 +57,7 @@ class Builder:
     def __init__(self, module: Module, name: str, arity: int) -> None:
         self.module, self.target, self.name = module, module.target, name
         self.arguments = [Vec(self, f"%a{i}", I64) for i in range(arity)]
+        self.linkage, self.attributes = "external", "nounwind"
         self.block = "entry"
         self._slots: list[str] = []
         self._lines: list[str] = []
@@ -64,7 +65,7 @@ class Builder:
 
     def text(self) -> str:
         arguments = ", ".join(argument.typed for argument in self.arguments)
-        heading = f"define i64 @{self.name}({arguments}) nounwind {{"
+        heading = f"define {self.linkage} i64 @{self.name}({arguments}) {self.attributes} {{"
         return "\n".join([heading, "entry:", *self._slots, *self._lines, "unreachable", "}"])
 
     def emit(self, instruction: str) -> str:

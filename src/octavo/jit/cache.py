@@ -6,6 +6,7 @@ folder. One that is damaged, or that another user could have written, counts as 
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import json
 import os
@@ -61,6 +62,7 @@ class _Pending(NamedTuple):
 
 _loaded: dict[str, Any] = {}
 _pending: dict[str, _Pending] = {}
+_collected: dict[Target, dict[str, Generator]] = {}
 _compiler: BackgroundCompiler | None = None
 _bytes_until_sweep = 0
 
@@ -131,9 +133,22 @@ def compiling() -> Iterator[BackgroundCompiler]:
             compiler.close()
 
 
+@contextmanager
+def collecting(target: Target, generators: dict[str, Generator]) -> Iterator[Target]:
+    """Give a copy of a target, for which `load` only adds to `generators` and compiles nothing."""
+    _collected[stand_in := copy.copy(target)] = generators
+    try:
+        yield stand_in
+    finally:
+        del _collected[stand_in]
+
+
 def load(key: str, generator: Generator, target: Target) -> None:
     """Make a module and those that it calls available, compiling only what no cache has."""
     global compilations
+    if target in _collected:
+        _collected[target][key] = generator
+        return
     with compiling() as compiler:
         if key in _pending or restore(key, target):
             return

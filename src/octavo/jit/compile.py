@@ -26,6 +26,12 @@ _library_numbers = itertools.count()
 _JIT_LINK = sys.platform != "win32"
 
 
+def portable_machine(triple: str) -> Any:
+    """Return a target machine for a system's own linker. Each function names its features."""
+    _initialize()
+    return llvm.Target.from_triple(triple).create_target_machine(reloc="pic", codemodel="small")
+
+
 def new_machine(target: Target) -> Any:
     """Return an LLVM target machine. Only one thread at a time may use it."""
     _initialize()
@@ -52,12 +58,12 @@ def generate(generator: Generator, target: Target) -> Module:
     return module
 
 
-def parse(module: Module) -> Any:
+def parse(module: Module, target_machine: Any = None) -> Any:
     """Return LLVM's form of a module, in a context of its own, with its variables in registers.
 
     No other IR pass runs: kernels are already written as they should execute.
     """
-    own = machine(module.target)
+    own = target_machine or machine(module.target)
     heading = f'target triple = "{own.triple}"\ntarget datalayout = "{own.target_data}"\n'
     parsed = llvm.parse_assembly(heading + module.text(), llvm.create_context())
     parsed.verify()

@@ -22,7 +22,7 @@ from octavo.runtime.pool import aligned, native, pool_of
 # Native code returns to Python about this often, so that Ctrl-C is noticed.
 _CYCLES_PER_CALL = 3 * 10**8
 
-_FAILURES = {
+FAILURES = {
     frame.OUT_OF_RANGE: (InvalidIndexError, "index {} is out of range for an axis of length {}"),
     frame.UNKNOWN_CATEGORY: (InvalidValueError, "{} is not one of the categories"),
     frame.ZERO_DIVISOR: (DivisionByZeroError, "integer division by zero"),
@@ -148,7 +148,7 @@ class Executor:
         step = self.plan.steps[space.words[frame.RESUME] - 2]
         if status == frame.BAD_INDEX:
             value, limit = space.words[frame.BAD_VALUE], space.words[frame.BAD_LIMIT]
-            error, message = _FAILURES[space.words[frame.FAILED]]
+            error, message = FAILURES[space.words[frame.FAILED]]
             raise error(f"{step.summary.name}: {message.format(value, limit)}")
         assert status == frame.HOST_STEP and isinstance(step, HostStep)
         results = self._functions[step.function]([self._array(space, t) for t in step.inputs])
