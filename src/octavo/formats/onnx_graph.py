@@ -15,7 +15,7 @@ from octavo.formats.onnx_atan2 import complete_atan2
 from octavo.formats.onnx_external import ModelFiles
 from octavo.formats.onnx_lengths import LENGTH_INPUTS, as_size
 from octavo.formats.onnx_order import check_expansion, check_size, functions_of, in_order
-from octavo.formats.onnx_ports import describe_type, empty_stack
+from octavo.formats.onnx_ports import describe_type, empty_stack, scalar_rank
 from octavo.formats.onnx_protobuf import (
     AttributeProto,
     FunctionProto,
@@ -32,7 +32,7 @@ from octavo.ops.core.interpreter import blaming
 from octavo.ops.upgrade.rewrites import NEWEST_OPSET, is_known, upgrade
 
 # The reader and the table give these to operators, so a file may not.
-_RESERVED_ATTRIBUTES = frozenset({"outputs", "captured", "empty_stacks"})
+_RESERVED_ATTRIBUTES = frozenset({"outputs", "captured", "empty_stacks", "input_ranks"})
 _CONSTANT_DTYPES = {
     **dict.fromkeys(("value", "sparse_value")),
     **dict.fromkeys(("value_int", "value_ints"), "int64"),
@@ -148,6 +148,8 @@ class GraphReader:
             return [Value() for _ in proto.output]
         if key in ("Loop", "Scan") and "body" in given:
             attributes["empty_stacks"] = tuple(map(empty_stack, given["body"].g.output))
+        if key == "Loop" and "body" in given:
+            attributes["input_ranks"] = tuple(map(scalar_rank, given["body"].g.input[:2]))
         while inputs and inputs[-1] is None:
             inputs.pop()
         names = list(proto.output)

@@ -31,7 +31,7 @@ _LATER_FORMS = {"DFT": 20, "GridSample": 20, "GroupNormalization": 21}
 # Four-bit types and quantization by blocks came with this one.
 _BLOCKS_OPSET = 21
 # The reader adds these.
-_INTERNAL_ATTRIBUTES = ("captured", "empty_stacks")
+_INTERNAL_ATTRIBUTES = ("captured", "empty_stacks", "input_ranks")
 _ELEMENTS = {spelling: name for name, spelling in SPELLINGS.items()}
 
 
@@ -159,10 +159,9 @@ class _GraphWriter:
         message = self.graph(body, names, outputs)
         message.input.extend(ValueInfoProto(name=names[value]) for value in own)
         if node.op == "Loop":
-            for info, code in zip(
-                message.input, (TensorProto.INT64, TensorProto.BOOL), strict=False
-            ):
-                info.type.CopyFrom(helper.make_tensor_type_proto(code, []))
+            codes, ranks = (TensorProto.INT64, TensorProto.BOOL), node.attributes.get("input_ranks")
+            for info, code, rank in zip(message.input, codes, ranks or (0, 0), strict=False):
+                info.type.CopyFrom(helper.make_tensor_type_proto(code, [1] * rank))
         for info, empty in zip(
             message.output, node.attributes.get("empty_stacks", ()), strict=False
         ):

@@ -46,5 +46,10 @@ def empty_stack(info: ValueInfoProto) -> Array:
     return np.empty((0, *shape), from_onnx(info.type.tensor_type.elem_type or TensorProto.FLOAT))
 
 
+def scalar_rank(info: ValueInfoProto) -> int:
+    """Return the rank of a value that has one element: 1 if it is declared with any axis."""
+    return min(1, len(info.type.tensor_type.shape.dim))
+
+
 def _element_name(code: int) -> str:
     return SPELLINGS[name_of(from_onnx(code))]

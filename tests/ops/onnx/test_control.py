@@ -28,6 +28,18 @@ def test_loop_with_a_nested_body(ends, n, c):
     assert_matches_peer(parse(LOOP % ends), n=np.array(n), c=np.array(c), **feeds)
 
 
+@pytest.mark.parametrize("outer", ["", "[1]"])
+@pytest.mark.parametrize(("counter", "condition"), [("", "[1]"), ("[1]", "")])
+def test_the_counter_and_the_condition_have_the_ranks_that_the_body_declares(
+    outer, counter, condition
+):
+    text = f"""g (int64{outer} n, bool{outer} c) => (int64[] y, bool[] z) {{
+        y, z = Loop(n, c) <body = b (int64{counter} i, bool{condition} go) => (more, j, went) {{
+            more = Identity(go)  j = Identity(i)  went = Identity(go) }}> }}"""
+    shape = (1,) if outer else ()
+    assert_matches_peer(parse(text), n=np.full(shape, 3), c=np.full(shape, True))
+
+
 def test_a_condition_is_one_bool():
     branches = "<then_branch = t () => (c) {}, else_branch = e () => (c) {}>"
     model = parse(f"g (c) => (y) {{ y = If(c) {branches} }}")

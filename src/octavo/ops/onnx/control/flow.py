@@ -4,6 +4,7 @@ A body arrives as a function from a list of inputs to a list of outputs. The las
 of the node are the outer values that its bodies use, and each call receives them last. None of
 these is pure: a body may draw random numbers, and only an engine can turn it into a function.
 `empty_stacks` has, for each output of the body, what stacking none of them gives.
+`input_ranks` has the ranks that a Loop's body declares for the counter and the condition.
 """
 
 from collections.abc import Sequence
@@ -33,20 +34,30 @@ def loop(
     body: Body,
     captured: int,
     empty_stacks: Sequence[Array],
+    input_ranks: Sequence[int] = (),
     outputs: int,
 ) -> tuple[Any, ...]:
     carried, outer = _split(inputs, captured)
     kept = len(carried)
     condition = np.array(True) if cond is None else cond
+    counter_shape, condition_shape = loop_input_shapes(M, cond, input_ranks)
     steps: list[Sequence[Any]] = []
     for iteration in count() if M is None else range(_single(M, "the trip count")):
         if not _truth(condition):
             break
-        number = np.full(() if M is None else M.shape, iteration, np.int64)
+        number = np.full(counter_shape, iteration, np.int64)
+        condition = condition.reshape(condition_shape)
         condition, *results = body([number, condition, *carried, *outer])
         carried = results[:kept]
         steps.append(results[kept:])
     return _all_of([*carried, *_stacked(steps, empty_stacks[1 + kept :])], outputs)
+
+
+def loop_input_shapes(M: Any, cond: Any, input_ranks: Sequence[int]) -> list[tuple[int, ...]]:
+    """Return the shapes of the counter and the condition, by default those of the node's inputs."""
+    if len(input_ranks) not in (0, 2) or not set(input_ranks) <= {0, 1}:
+        raise InvalidModelError("the body must take a counter and a condition of rank 0 or 1")
+    return [(1,) * rank for rank in input_ranks or [0 if x is None else x.ndim for x in (M, cond)]]
 
 
 @operator("Scan", pure=False)
