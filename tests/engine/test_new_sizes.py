@@ -118,3 +118,16 @@ def test_suppression_compiles_once_for_any_count_of_boxes():
     boxes, scores = map(net.input, detections(9), ("_ n", "_ _ n"))
     y = net.NonMaxSuppression(boxes, scores, [END], np.float32([0.3]))
     assert list(kinds_in(plans_for(net, y, map(detections, [0, *LENGTHS])))) == ["rank"]
+
+
+@pytest.mark.parametrize("mask_rank", [1, 2, 3])
+def test_selecting_and_assigning_by_a_mask(mask_rank):
+    def feeds(n):
+        return [normal(rng, n, 3, 2), rng.random((n, 3, 2)[:mask_rank]) < 0.7]
+
+    rng, net = np.random.default_rng(0), Net()
+    x, mask = (net.input(array, "n") for array in feeds(9))
+    places = net.Transpose(net.NonZero(mask))
+    y = net.ScatterND(x, places, net.Neg(net.GatherND(x, places)))
+    program = plans_for(net, y, map(feeds, LENGTHS[8:]))
+    assert len(list(program.compiled())) <= (4 if mask_rank == 2 else 2)
