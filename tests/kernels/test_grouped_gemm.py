@@ -44,3 +44,15 @@ def test_an_expert_that_does_not_exist_is_an_error():
     for wrong in (-1, EXPERTS):
         with pytest.raises(InvalidIndexError):
             program.run([x, np.full_like(chosen, wrong)])
+
+
+@pytest.mark.parametrize("activation", ["gelu", "swiglu"])
+def test_a_layer_that_rounds_its_hidden_values_rounds_them_as_its_definition_does(activation):
+    rng, net, gated = np.random.default_rng(0), Net(), activation == "swiglu"
+    inputs = [net.input(normal(rng, 400, size), "t") for size in (64, EXPERTS)]
+    for width, depth in ((256 * (1 + gated), 64), (64, 256)):
+        weights = rng.integers(0, 256, (EXPERTS, width, depth // 2), np.uint8)
+        inputs += [weights, scales(rng, EXPERTS, width, depth // 32), normal(rng, EXPERTS, width)]
+    options = {"activation_type": activation, "swiglu_fusion": 1, "activation_alpha": 1.7}
+    y = net.node("com.microsoft.QMoE", *inputs, k=3, block_size=32, accuracy_level=4, **options)
+    check(net, y, "matmul", on=["avx512vnni"], tolerance=1e-5)

@@ -4,6 +4,7 @@ from octavo.compiler.passes.attention import fuse_attention
 from octavo.compiler.passes.block_products import multiply_blocks
 from octavo.compiler.passes.canonical import canonicalize
 from octavo.compiler.passes.early_slices import slice_before_products
+from octavo.compiler.passes.group_order import sort_groups
 from octavo.compiler.passes.integer_products import IntegerProducts
 from octavo.compiler.passes.kernel_fusion import (
     fuse_epilogues,
@@ -32,6 +33,7 @@ def optimize(graph: Graph, target: Target) -> dict[str, str]:
         move_in_integers,
         absorb_row_zero_points,
         multiply_blocks,
+        sort_groups,
         products.rule,
         fuse_attention,
         find_pool_indices,

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from octavo.dtypes.bit_fields import unpack_bits
+from octavo.dtypes.bit_fields import pack_bits, unpack_bits
 from octavo.dtypes.elements import Array, is_integer
 from octavo.errors import InvalidIndexError, InvalidValueError
 from octavo.graph.assumptions import require_at_most, require_equal
@@ -118,7 +118,8 @@ def _integer_product(
     centered = np.subtract(weights, zeros[..., None], dtype=np.int16)
     y = np.zeros((len(steps), len(weights)), scales.dtype)
     for block in range(weights.shape[1]):
-        dots = exact_product(steps[:, block], centered[:, block].T).astype(y.dtype)
+        dots = exact_product(steps[:, block], centered[:, block].T)
+        # The term is float64, so that the sum is rounded once, as by a kernel's fused multiply-add.
         y += dots * np.outer(step_scales[:, block], scales[:, block])
     return y
 
@@ -193,6 +194,18 @@ def matmul_nbits(
     if bias is not None:
         y += widened(bias).reshape(N)
     return y.astype(a.dtype, copy=False).reshape(shape)
+
+
+def _permutation_rule(rows: Value, order: Value, *, bits: int) -> TensorType:
+    return TensorType(rows.dtype, rows.shape)
+
+
+@operator("octavo.PermuteFields", rule=_permutation_rule)
+def permute_fields(rows: Array, order: Array, *, bits: int) -> Array:
+    """Reorder the first fields of packed rows. The padding after those stays where it is."""
+    fields = np.array(unpack_bits(rows, bits))
+    fields[:, : len(order)] = fields[:, order]
+    return pack_bits(fields, bits)
 
 
 def unpacked_fields(packed: Value, bits: int) -> Value:

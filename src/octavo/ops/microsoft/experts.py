@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from functools import partial, reduce
+from functools import reduce
 from operator import add
 from typing import Any, NamedTuple
 
@@ -25,15 +25,17 @@ from octavo.ops.core.shorthand import (
 )
 from octavo.ops.core.table import composite
 from octavo.ops.microsoft.blocks import unpacked_fields
+from octavo.ops.microsoft.reproducible import reproducible_sigmoid
 from octavo.ops.onnx.math.casting import cast_to
-from octavo.ops.onnx.nn.activations import gelu, relu, swish
+from octavo.ops.onnx.nn.activations import relu, sigmoid
 from octavo.ops.onnx.tensor.movement import reshaped, sliced
 
-ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
-    "identity": lambda x: x,
-    "relu": relu,
-    "gelu": partial(gelu, approximate="tanh"),
-    "silu": swish,
+# Each is given the sigmoid to use. GELU is the tanh form.
+ACTIVATIONS: dict[str, Callable[[Expr, Callable[[Expr], Expr]], Expr]] = {
+    "identity": lambda x, _: x,
+    "relu": lambda x, _: relu(x),
+    "gelu": lambda x, logistic: x * logistic(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)),
+    "silu": lambda x, logistic: x * logistic(x),
 }
 
 
@@ -118,17 +120,17 @@ def _route(scores: Value, k: int, weights: Value | None, normalize: int) -> tupl
     return chosen, compute(normalized, shares) if normalize else shares
 
 
-def _activate(x: Value, arguments: Mapping[str, Any]) -> Value:
+def _activate(x: Value, arguments: Mapping[str, Any], *, then_quantized: bool) -> Value:
+    logistic = reproducible_sigmoid if then_quantized else sigmoid
     if arguments["activation_type"] != "swiglu":
-        return compute(ACTIVATIONS[arguments["activation_type"]], x)
+        return compute(lambda x: ACTIVATIONS[arguments["activation_type"]](x, logistic), x)
     limit, half = arguments["swiglu_limit"], x.shape[2] // 2
 
     def swiglu(gate: Expr, up: Expr) -> Expr:
         if limit < math.inf:
             gate, up = apply("min", gate, limit), clip(up, -limit, limit)
-        return swish(gate, alpha=arguments["activation_alpha"]) * (
-            up + arguments["activation_beta"]
-        )
+        opened = gate * logistic(gate * arguments["activation_alpha"])
+        return opened * (up + arguments["activation_beta"])
 
     if arguments["swiglu_fusion"] == 1:
         return compute(swiglu, *(op.Slice(x, [start], [2 * half], [2], [2]) for start in (0, 1)))
@@ -162,7 +164,8 @@ def _mix(
     weights = router_weights and widen_value(router_weights)
     chosen, shares = _route(widen_value(scores), k, weights, normalize)
     rows = reshaped(widen_value(x), (tokens, 1, hidden))
-    activations = _activate(first(rows, chosen, experts, inner * (1 + gated)), arguments)
+    sums = first(rows, chosen, experts, inner * (1 + gated))
+    activations = _activate(sums, arguments, then_quantized=second.accuracy_level == 4)
     results = second(activations, chosen, experts, hidden)
     shares = reshaped(shares, (tokens, k, 1))
 

@@ -2,32 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
 
 from octavo.graph.dims import product
-from octavo.graph.expression import Expr, apply, clip, literal, operand, quantize
+from octavo.graph.expression import Expr, literal, operand, quantize
 from octavo.graph.nodes import Value
-from octavo.jit.math import TANH_LIMIT, TANH_RATIO
 from octavo.jit.values import F32, I32
 from octavo.ops.core.build import op
 from octavo.ops.core.shorthand import expand, require_rank, require_shape, transpose
 from octavo.ops.core.table import composite
+from octavo.ops.microsoft.reproducible import reproducible_sigmoid, reproducible_tanh
 from octavo.ops.onnx.math.casting import cast_to
 from octavo.ops.onnx.math.matmul import require_bytes
 from octavo.ops.onnx.nn.recurrent import ACTIVATIONS, LSTM, Arithmetic, build_layer
 from octavo.ops.onnx.quantization.linear import dynamic_scale, dynamic_zero_point, scaled_sum
 from octavo.ops.onnx.tensor.movement import reshaped
-
-
-def _plain_tanh(x: Expr) -> Expr:
-    """A rounding that goes the other way at one step changes all the later ones. This form uses
-    only operations that NumPy and kernels round alike, so the two can be compared exactly."""
-    square = apply("min", x * x, TANH_LIMIT**2)
-    above, below = (
-        reduce(lambda total, c: total * square + c, terms[-2::-1], literal(terms[-1], x.dtype))
-        for terms in TANH_RATIO
-    )
-    return clip(x * above / below, -1, 1)
 
 
 def _quantizer() -> tuple[Expr, Expr]:
@@ -50,8 +38,8 @@ class _Quantized(Arithmetic):
     quantizer = _quantizer()
     activations = {  # noqa: RUF012
         **ACTIVATIONS,
-        "tanh": (_plain_tanh, ()),
-        "sigmoid": (lambda x: 0.5 * _plain_tanh(0.5 * x) + 0.5, ()),
+        "tanh": (reproducible_tanh, ()),
+        "sigmoid": (reproducible_sigmoid, ()),
     }
 
     def projected(self, x: Value, w: Value) -> Value:
