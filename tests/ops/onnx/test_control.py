@@ -33,11 +33,11 @@ def test_loop_with_a_nested_body(ends, n, c):
 def test_the_counter_and_the_condition_have_the_ranks_that_the_body_declares(
     outer, counter, condition
 ):
-    text = f"""g (int64{outer} n, bool{outer} c) => (int64[] y, bool[] z) {{
+    text = f"""g (int64{outer} n, bool{condition} c) => (int64[] y, bool[] z) {{
         y, z = Loop(n, c) <body = b (int64{counter} i, bool{condition} go) => (more, j, went) {{
             more = Identity(go)  j = Identity(i)  went = Identity(go) }}> }}"""
-    shape = (1,) if outer else ()
-    assert_matches_peer(parse(text), n=np.full(shape, 3), c=np.full(shape, True))
+    n, c = np.full((1,) * bool(outer), 3), np.full((1,) * bool(condition), True)
+    assert_matches_peer(parse(text), n=n, c=c)
 
 
 def test_a_condition_is_one_bool():
