@@ -25,6 +25,7 @@ SIZES = {"1 K": 2**10, "64 K": 2**16, "1 M": 2**20, "16 M": 2**24}
 TURNS, TURN_SECONDS = 5, 0.02
 # Long enough for the workers of the last contestant to stop spinning.
 REST_SECONDS = 0.02
+LAYER_OUTPUT: dict[str, Any] = {"scale": 0.05, "zero_point": 128}
 
 rng = np.random.default_rng(0)
 
@@ -171,6 +172,109 @@ def products(threads: int) -> Rows:
             yield [name, data, *cells(*race(own, theirs)), f"{wrong:.0%}"]
 
 
+def image_layers(channels: int) -> dict[str, tuple[Callable[..., Any], Callable[..., Any]]]:
+    """Each layer in Octavo and in PyTorch, with the same quantized result."""
+    import torch
+
+    functional, ops = torch.nn.functional, torch.ops.quantized
+    vectors = rng.uniform(0.5, 1, (4, channels)).astype(np.float32)
+    mean, variance, weight, bias = map(torch.tensor, vectors)
+    filters = oc.quantize_per_tensor(
+        rng.normal(0, 0.02, (channels, channels, 4, 4)), 0.002, 0, oc.qint8
+    )
+    packed = ops.conv_transpose2d_prepack(
+        filters.to_torch(), bias, [2, 2], [1, 1], [0, 0], [1, 1], 1
+    )
+
+    def alike(name: str, *arguments: Any, moves: bool = False, **options: Any) -> Any:
+        own, theirs = getattr(oc, name), getattr(functional, name)
+        more = options if moves else options | LAYER_OUTPUT
+        return lambda x: own(x, *arguments, **more), lambda x: theirs(x, *arguments, **options)
+
+    statistics, offsets = tuple(map(oc.tensor, vectors)), oc.tensor(vectors[3])
+    return {
+        "interpolate, nearest, 2": alike("interpolate", scale_factor=2, moves=True),
+        "interpolate, nearest, 1.5": alike("interpolate", scale_factor=1.5, moves=True),
+        "interpolate, bilinear, 2": alike("interpolate", scale_factor=2, mode="bilinear"),
+        "adaptive_avg_pool2d, 1": alike("adaptive_avg_pool2d", 1),
+        "adaptive_avg_pool2d, 8": alike("adaptive_avg_pool2d", 8),
+        "adaptive_avg_pool2d, 7": alike("adaptive_avg_pool2d", 7),
+        "channel_shuffle, 2": alike("channel_shuffle", 2, moves=True),
+        "leaky_relu": alike("leaky_relu", 0.1),
+        "hardswish": (
+            partial(oc.hardswish, **LAYER_OUTPUT),
+            lambda x: ops.hardswish(x, *LAYER_OUTPUT.values()),
+        ),
+        "batch_norm": (
+            lambda x: oc.batch_norm(x, *statistics, **LAYER_OUTPUT),
+            lambda x: ops.batch_norm2d(
+                x, weight, bias, mean, variance, 1e-5, *LAYER_OUTPUT.values()
+            ),
+        ),
+        "conv_transpose2d, 4x4, stride 2": (
+            lambda x: oc.conv_transpose2d(x, filters, offsets, 2, 1, **LAYER_OUTPUT),
+            lambda x: ops.conv_transpose2d(x, packed, *LAYER_OUTPUT.values()),
+        ),
+    }
+
+
+def row_layers(size: int) -> Iterator[tuple[str, Call, Call]]:
+    import torch
+
+    x = oc.quantize_per_tensor(
+        rng.standard_normal((size // 512, 512)), *LAYER_OUTPUT.values(), oc.quint8
+    )
+    vectors = rng.uniform(0.5, 1, (2, 512)).astype(np.float32)
+    yield (
+        "layer_norm",
+        partial(oc.layer_norm, x, 512, *map(oc.tensor, vectors), **LAYER_OUTPUT),
+        partial(
+            torch.ops.quantized.layer_norm,
+            x.to_torch(),
+            [512],
+            *map(torch.tensor, vectors),
+            1e-5,
+            *LAYER_OUTPUT.values(),
+        ),
+    )
+    bags = rng.integers(0, 100_000, size // 64), np.arange(0, size // 64, 32)
+    for dtype, name in ((oc.quint8, "embedding_bag_byte"), (oc.quint4, "embedding_bag_4bit")):
+        parameters = rng.uniform(4, 8, 100_000) / dtype.max, np.full(100_000, dtype.max / 2)
+        table = oc.quantize_per_channel(rng.standard_normal((100_000, 64)), *parameters, 0, dtype)
+        packed = torch.ops.quantized.embedding_bag_prepack(table.to_torch())
+        table = oc.from_torch(packed.unpack())
+        yield (
+            f"embedding_bag, {dtype.bits} bits",
+            partial(oc.embedding_bag, oc.tensor(bags[0]), table, oc.tensor(bags[1]), mode="sum"),
+            partial(getattr(torch.ops.quantized, name), packed, *map(torch.tensor, bags)),
+        )
+
+
+def layers(threads: int) -> Rows:
+    import torch
+
+    sides = {"64 K": 32, "1 M": 128}
+    yield [
+        "µs: Octavo / PyTorch",
+        *(f"{label}{layout}" for label in sides for layout in ("", ", NHWC")),
+    ]
+
+    def cell(own: Call, theirs: Call) -> str:
+        assert abs(own() - theirs()).max() <= 1.01 * LAYER_OUTPUT["scale"]
+        return " / ".join(map(micro, race(own, theirs)))
+
+    for name, (own, theirs) in image_layers(64).items():
+        row = [name]
+        for side in sides.values():
+            real = torch.tensor(rng.standard_normal((1, 64, side, side), np.float32))
+            x = torch.quantize_per_tensor(real, *LAYER_OUTPUT.values(), torch.quint8)
+            for images in (x, x.contiguous(memory_format=torch.channels_last)):
+                row.append(cell(partial(own, oc.from_torch(images)), partial(theirs, images)))
+        yield row
+    for cases in zip(*(row_layers(64 * side**2) for side in sides.values()), strict=True):
+        yield [cases[0][0], *(text for _, *calls in cases for text in (cell(*calls), ""))]
+
+
 PLAIN: dict[str, Callable[[Any, Any, Any], Any]] = {
     "a + b": lambda m, a, b: a + b,
     "a * 3": lambda m, a, b: a * 3,
@@ -206,7 +310,7 @@ def plain(threads: int) -> Rows:
         yield row
 
 
-SECTIONS = {f.__name__: f for f in (per_tensor, per_channel, shuffles, products, plain)}
+SECTIONS = {f.__name__: f for f in (per_tensor, per_channel, shuffles, products, layers, plain)}
 
 
 def main() -> None:

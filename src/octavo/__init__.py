@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from octavo.compat.switch import replace_onnxruntime as replace_onnxruntime
     from octavo.compat.values import OrtDevice as OrtDevice
     from octavo.compat.values import OrtValue as OrtValue
+    from octavo.converter.convert import convert_torch as convert_torch
     from octavo.generation.generator import TextGenerator as TextGenerator
     from octavo.quantizer.quantize import quantize_model as quantize_model
     from octavo.quantizer.report.comparison import compare_models as compare_models
@@ -27,25 +28,26 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _TENSOR_NAMES = """
-    int_repr per_channel_affine_float_qparams q_per_channel_axis q_per_channel_scales
-    q_per_channel_zero_points q_scale q_zero_point quantize_linear
-    DType QScheme Tensor abs add all any arange argmax argmin argsort as_tensor avg_pool2d
-    bfloat16 bincount bitwise_and bitwise_count bitwise_not bitwise_or bitwise_xor bool
-    broadcast_to call_operator cat ceil clamp clip concat concatenate contiguous conv2d copy cos
-    count_nonzero cumprod cumsum depth_to_space dequantize diagonal div divide empty empty_like
+    DType QScheme Tensor abs adaptive_avg_pool2d adaptive_max_pool2d add all any arange argmax
+    argmin argsort as_tensor avg_pool2d batch_norm bfloat16 bincount bitwise_and bitwise_count
+    bitwise_not bitwise_or bitwise_xor bool broadcast_to call_operator cat ceil channel_shuffle
+    clamp clip concat concatenate contiguous conv2d conv_transpose2d copy cos count_nonzero
+    cumprod cumsum depth_to_space dequantize diagonal div divide embedding_bag empty empty_like
     equal erf exp expand_dims eye flatten flip float16 float32 float64 float8_e4m3fn
-    float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu floor floor_divide fmod
-    from_dlpack from_int_repr from_torch full full_like gather gcd gelu get_num_threads greater
-    greater_equal int16 int32 int4 int64 int8 is_quantized isfinite isinf isnan lcm left_shift
-    less less_equal linear load log log_softmax logical_and logical_not logical_or logical_xor
-    matmul max max_pool2d maximum mean min minimum moveaxis mul multiply neg negative nonzero
-    not_equal ones ones_like pad per_block_affine per_channel_affine per_tensor_affine permute
-    pow power prod promote_types qint16 qint32 qint4 qint8 quantize_per_block
-    quantize_per_channel quantize_per_tensor quantize_per_tensor_dynamic quint16 quint4 quint8
-    relu remainder repeat reshape right_shift roll round save scatter searchsorted
-    set_num_threads sigmoid sign sin softmax sort space_to_depth split sqrt square squeeze stack
-    std sub subtract sum swapaxes take take_along_axis tanh tensor tile to_torch topk transpose
-    tril triu trunc uint16 uint32 uint4 uint64 uint8 unique unsqueeze var where zeros zeros_like
+    float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu floor floor_divide fmod from_dlpack
+    from_int_repr from_torch full full_like gather gcd gelu get_num_threads greater greater_equal
+    hardswish int16 int32 int4 int64 int8 int_repr interpolate is_quantized isfinite isinf isnan
+    layer_norm lcm leaky_relu left_shift less less_equal linear load log log_softmax logical_and
+    logical_not logical_or logical_xor matmul max max_pool2d maximum mean min minimum moveaxis mul
+    multiply neg negative nonzero not_equal ones ones_like pad per_block_affine per_channel_affine
+    per_channel_affine_float_qparams per_tensor_affine permute pow power prod promote_types
+    q_per_channel_axis q_per_channel_scales q_per_channel_zero_points q_scale q_zero_point qint16
+    qint32 qint4 qint8 quantize_linear quantize_per_block quantize_per_channel quantize_per_tensor
+    quantize_per_tensor_dynamic quint16 quint4 quint8 relu remainder repeat reshape right_shift
+    roll round save scatter searchsorted set_num_threads sigmoid sign sin softmax sort
+    space_to_depth split sqrt square squeeze stack std sub subtract sum swapaxes take
+    take_along_axis tanh tensor tile to_torch topk transpose tril triu trunc uint16 uint32 uint4
+    uint64 uint8 unique unsqueeze var where zeros zeros_like
 """
 
 # A module is imported when one of its names is first used, so that `import octavo` is quick.
@@ -53,6 +55,7 @@ _EXPORTS = {
     "octavo.tensors": _TENSOR_NAMES.split(),
     "octavo.generation.generator": ("TextGenerator",),
     "octavo.session.packing": ("pack",),
+    "octavo.converter.convert": ("convert_torch",),
     "octavo.quantizer.quantize": ("quantize_model",),
     "octavo.quantizer.report.comparison": ("compare_models",),
     "octavo.compat.switch": ("replace_onnxruntime",),

@@ -33,6 +33,15 @@ def reals(a):
     return a.astype(np.result_type(a.dtype, np.float16))
 
 
+def means(a):
+    """Convert to the type that a mean has."""
+    return a if a.dtype.kind == "f" else a.astype(np.float64)
+
+
+def standardized(a):
+    return (a - a.mean(1, keepdims=True)) / np.sqrt(a.var(1, keepdims=True) + 1e-5)
+
+
 def in_float64(function):
     return lambda a, b: function(a.astype(np.float64)).astype(reals(a).dtype)
 
@@ -123,6 +132,37 @@ CASES |= {
         lambda a, b: oc.space_to_depth(images(a), 2),
         lambda a, b: a.reshape(2, 2, 3, 2).transpose(1, 3, 0, 2).reshape(1, 4, 2, 3),
     ),
+    "adaptive_avg_pool2d": (
+        lambda a, b: oc.adaptive_avg_pool2d(images(a), (2, 3)),
+        lambda a, b: windows(a).mean((4, 5)),
+    ),
+    "adaptive_max_pool2d": (
+        lambda a, b: oc.adaptive_max_pool2d(images(a), (2, 3)),
+        lambda a, b: windows(a).max((4, 5)),
+    ),
+    "interpolate": (
+        lambda a, b: oc.interpolate(images(a), (4, 9)),
+        lambda a, b: images(a)[..., np.arange(9) * 6 // 9],
+    ),
+    "channel_shuffle": (
+        lambda a, b: oc.channel_shuffle(a[None], 2),
+        lambda a, b: a[None, [0, 2, 1, 3]],
+    ),
+    "conv_transpose2d": (
+        lambda a, b: oc.conv_transpose2d(images(a), images(b)[..., :2, :2], stride=2),
+        lambda a, b: np.kron(a, b[:2, :2])[None, None],
+    ),
+    "batch_norm": (
+        lambda a, b: oc.batch_norm(a, np.ones(6), np.full(6, 4), eps=0),
+        lambda a, b: (means(a) - 1) / 2,
+    ),
+    "layer_norm": (lambda a, b: oc.layer_norm(a, 6), lambda a, b: standardized(means(a))),
+    "embedding_bag": (
+        lambda a, b: oc.embedding_bag(INDICES[2:] % 4, a),
+        lambda a, b: a[INDICES[2:] % 4].mean(1),
+    ),
+    "leaky_relu": (lambda a, b: oc.leaky_relu(a, 0.5), in_float64(lambda a: np.maximum(a, a / 2))),
+    "hardswish": (lambda a, b: oc.hardswish(a), in_float64(lambda a: a * (a / 6 + 0.5).clip(0, 1))),
     "sigmoid": (lambda a, b: oc.sigmoid(a), in_float64(lambda a: 1 / (1 + np.exp(-a)))),
     "erf": (lambda a, b: oc.erf(a), in_float64(erf)),
     "gelu": (lambda a, b: oc.gelu(a), in_float64(lambda a: a / 2 * (1 + erf(a / 2**0.5)))),

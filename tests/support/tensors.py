@@ -74,7 +74,7 @@ def assert_identical(actual, expected):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     if expected.is_quantized:
         assert actual.qscheme() == expected.qscheme()
-        kind = expected.qscheme().removesuffix("_affine")
+        kind = expected.qscheme().partition("_affine")[0]
         names = [f"q_{kind}_{part}" for part in ("scales", "zero_points", "axis")]
         names = ["q_scale", "q_zero_point"] if kind == "per_tensor" else names
         for name in names + ["q_per_block_size"] * (kind == "per_block"):

@@ -18,9 +18,14 @@ from octavo.tensors.ops.arithmetic import *
 from octavo.tensors.ops.creation import *
 from octavo.tensors.ops.gemm.convolution import *
 from octavo.tensors.ops.gemm.matmul import *
+from octavo.tensors.ops.gemm.transposed_convolution import *
 from octavo.tensors.ops.indexing import *
 from octavo.tensors.ops.nn.activations import *
-from octavo.tensors.ops.nn.images import *
+from octavo.tensors.ops.nn.embedding import *
+from octavo.tensors.ops.nn.normalization import *
+from octavo.tensors.ops.nn.pooling import *
+from octavo.tensors.ops.nn.resizing import *
+from octavo.tensors.ops.nn.shuffles import *
 from octavo.tensors.ops.onnx_operators import *
 from octavo.tensors.ops.reductions import *
 from octavo.tensors.ops.shapes import *

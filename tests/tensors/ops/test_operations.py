@@ -32,7 +32,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 DIVISIONS = ("divide", "floor_divide", "remainder", "fmod")
 # These add in another order than the reference does, or approximate a function.
 ROUNDED = {"sigmoid", "erf", "gelu", "softmax", "log_softmax", "avg_pool2d"}
-PRODUCTS = {"matmul", "linear", "conv2d"}
+ROUNDED |= {"adaptive_avg_pool2d", "batch_norm", "layer_norm", "embedding_bag", "hardswish"}
+PRODUCTS = {"matmul", "linear", "conv2d", "conv_transpose2d"}
 
 
 def listed(results):

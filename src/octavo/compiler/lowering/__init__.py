@@ -17,8 +17,10 @@ from octavo.compiler.lowering import (
     rnn,
     sampling,
 )
+from octavo.compiler.lowering.embedding_bag import embedding_bag
 from octavo.compiler.lowering.grouped_gemm import grouped_product
 from octavo.compiler.lowering.linear_attention import linear_attention
+from octavo.compiler.lowering.resampling import resample
 from octavo.compiler.lowering.schedule import NoKernel, Schedule
 from octavo.graph.nodes import Graph, Node
 from octavo.jit.targets.target import Target
@@ -34,6 +36,7 @@ _CHAIN_LOWERINGS: dict[str, Callable[[Schedule, Sequence[Chain]], None]] = {
     "ConvInteger": convolution.convolution,
     "MaxPool": convolution.pool,
     "AveragePool": convolution.pool,
+    "octavo.Resample": resample,
     "octavo.Attention": attention.attention,
 }
 _LOWERINGS: dict[str, Callable[[Schedule, Node], None]] = {
@@ -50,6 +53,7 @@ _LOWERINGS: dict[str, Callable[[Schedule, Node], None]] = {
     "octavo.Recur": rnn.recurrence,
     "octavo.GroupedMatMul": grouped_product,
     "LinearAttention": linear_attention,
+    "octavo.EmbeddingBag": embedding_bag,
     "CumSum": indexing.cumulative_sum,
     "CumProd": indexing.cumulative_sum,
     "octavo.RefuseZeroDivisors": indexing.refuse_zero_divisors,

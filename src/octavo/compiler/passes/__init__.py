@@ -3,6 +3,7 @@
 from octavo.compiler.passes.attention import fuse_attention
 from octavo.compiler.passes.block_products import multiply_blocks
 from octavo.compiler.passes.canonical import canonicalize
+from octavo.compiler.passes.cast_weights import dequantize_cast_weights
 from octavo.compiler.passes.early_slices import slice_before_products
 from octavo.compiler.passes.group_order import sort_groups
 from octavo.compiler.passes.integer_products import IntegerProducts
@@ -30,6 +31,7 @@ def optimize(graph: Graph, target: Target) -> dict[str, str]:
     products = IntegerProducts()
     eliminate_common_subexpressions(graph)
     for rule in (
+        dequantize_cast_weights,
         move_in_integers,
         absorb_row_zero_points,
         multiply_blocks,

@@ -39,14 +39,15 @@ class Plan(NamedTuple):
 
 
 _threads: int | None = None
-_on_new_threads: list[Callable[[], None]] = []
+# Each forgets plans that were made for another number of threads.
+on_new_threads: list[Callable[[], None]] = []
 
 
 def set_num_threads(count: int) -> None:
     """Set how many threads the kernels of tensor operations use. Sessions have their own count."""
     global _threads
     _threads = checked_integer(count, "the number of threads", least=1)
-    for clear in _on_new_threads:
+    for clear in on_new_threads:
         clear()
 
 
@@ -62,7 +63,7 @@ def get_num_threads() -> int:
 def cached_plans(function: Callable[..., Any]) -> Callable[..., Any]:
     """Remember a function's recent results for as long as the number of threads stays the same."""
     cached = lru_cache(maxsize=512)(function)
-    _on_new_threads.append(cached.cache_clear)
+    on_new_threads.append(cached.cache_clear)
     return cached
 
 

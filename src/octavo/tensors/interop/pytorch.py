@@ -16,13 +16,18 @@ from octavo.dtypes.quantization import checked
 from octavo.errors import InvalidTypeError, UnsupportedError
 from octavo.tensors.core.nibbles import Nibbles
 from octavo.tensors.core.tensor import Tensor, elements_of, make, stored
+from octavo.tensors.interop.torchao import from_torchao, is_torchao_tensor
 
 __all__ = ["from_torch"]
 
 
+def loaded_torch() -> Any:
+    """Return PyTorch if it has been imported. Until then, none of its objects can exist."""
+    return sys.modules.get("torch")
+
+
 def is_torch_tensor(data: Any) -> bool:
-    """There can be none before PyTorch has been imported."""
-    return (torch := sys.modules.get("torch")) is not None and isinstance(data, torch.Tensor)
+    return (torch := loaded_torch()) is not None and isinstance(data, torch.Tensor)
 
 
 def from_torch(source: Any) -> Tensor:
@@ -32,6 +37,8 @@ def from_torch(source: Any) -> Tensor:
     torch = import_module("torch")
     if source.device.type != "cpu" or source.layout != torch.strided:
         raise InvalidTypeError("only dense CPU tensors convert; call .cpu() or .to_dense() first")
+    if is_torchao_tensor(source):
+        return from_torchao(source)
     dtype = as_dtype(source.dtype)
     if not dtype.is_quantized:
         if dtype.bits < 8:
@@ -43,13 +50,9 @@ def from_torch(source: Any) -> Tensor:
     shape = tuple(source.shape)
     if source.qscheme() == torch.per_tensor_affine:
         parameters = checked(source.q_scale(), source.q_zero_point(), dtype)
-    elif source.qscheme() == torch.per_channel_affine:
+    else:
         vectors = source.q_per_channel_scales(), source.q_per_channel_zero_points()
         parameters = checked(*vectors, dtype, shape, source.q_per_channel_axis())
-    else:
-        raise UnsupportedError(
-            f"{source.qscheme()} has zero points that are not integers; dequantize it first"
-        )
     integers = source.int_repr().numpy()
     if dtype.bits < 8:
         packed = integers.reshape(-1)[: (math.prod(shape) + 1) // 2]
@@ -66,9 +69,17 @@ def exported(x: Tensor) -> Any:
     if parameters is None:
         bits = x._data if dtype.is_native else x._data.view(f"u{dtype.itemsize}")
         return torch.from_numpy(_shareable(bits)).view(theirs)
-    if parameters.block_size or (dtype.bits < 8 and parameters.axis is not None):
+    if (
+        parameters.has_float_zero_points
+        and parameters.axis is not None
+        and not parameters.block_size
+    ):
+        return _with_float_zero_points(x, theirs)
+    unusual = parameters.block_size or parameters.has_float_zero_points
+    if unusual or (dtype.bits < 8 and parameters.axis is not None):
         raise UnsupportedError(
-            f"PyTorch has no {parameters.scheme} tensors of {dtype.name}; dequantize it first"
+            f"PyTorch has no {parameters.scheme} tensors of {dtype.name} with these zero points; "
+            "dequantize it first"
         )
     integers = torch.from_numpy(_shareable(elements_of(x)))
     if parameters.axis is not None:
@@ -80,8 +91,24 @@ def exported(x: Tensor) -> Any:
     if dtype.bits >= 8:
         return torch._make_per_tensor_quantized_tensor(integers.contiguous(), scale, zero_point)
     made = torch._empty_affine_quantized(x.shape, scale=scale, zero_point=zero_point, dtype=theirs)
-    packed = torch.from_numpy(x._data.copy().packed)
-    torch.empty(0, dtype=torch.uint8).set_(made.untyped_storage())[: len(packed)] = packed
+    return _filled(made, x)
+
+
+def _with_float_zero_points(x: Tensor, dtype: Any) -> Any:
+    torch, parameters = import_module("torch"), x._quantization
+    assert parameters
+    scales, zero_points = map(torch.tensor, (parameters.scales, parameters.zero_points))
+    made = torch._empty_per_channel_affine_quantized(
+        x.shape, scales=scales, zero_points=zero_points, axis=parameters.axis, dtype=dtype
+    )
+    return _filled(made, x)
+
+
+def _filled(made: Any, x: Tensor) -> Any:
+    """Copy the integers into an empty quantized tensor of PyTorch's."""
+    torch, data = import_module("torch"), x._data.copy()
+    raw = torch.from_numpy(data.packed if x._dtype.bits < 8 else data.reshape(-1).view(np.uint8))
+    torch.empty(0, dtype=torch.uint8).set_(made.untyped_storage())[: len(raw)] = raw
     return made
 
 

@@ -11,12 +11,19 @@ import numpy as np
 from octavo.dtypes.dtype import DTYPES
 from octavo.dtypes.elements import Array
 from octavo.dtypes.quantization import checked, checked_integer, quantized_form
-from octavo.errors import InvalidModelError, InvalidTypeError, InvalidValueError, UnsupportedError
+from octavo.errors import (
+    InvalidModelError,
+    InvalidTypeError,
+    InvalidValueError,
+    OctavoError,
+    UnsupportedError,
+)
 from octavo.files import FilePath
-from octavo.formats.container import Entry, compact_json, read_container, write_container
+from octavo.formats.container import Entry, compact_json, opened_container, write_container
 from octavo.tensors.core.conversion import as_tensor
 from octavo.tensors.core.nibbles import Nibbles
 from octavo.tensors.core.tensor import Tensor, elements_of, make, stored, values_of
+from octavo.tensors.interop.state_dict import flattened
 
 __all__ = ["load", "save"]
 
@@ -26,15 +33,24 @@ _PARAMETERS = ("__scales__.", "__zero_points__.")
 
 
 def save(tensors: Mapping[str, Any], path: FilePath) -> None:
-    """Write tensors, or anything that makes one, bit for bit and atomically."""
-    if not isinstance(tensors, Mapping) or not all(isinstance(name, str) for name in tensors):
+    """Write tensors, or anything that makes one, bit for bit and atomically.
+
+    Nested dicts, and the packed parameters in a PyTorch `state_dict`, get dotted names.
+    """
+    if not isinstance(tensors, Mapping):
         raise InvalidTypeError('save takes a dict from names to tensors, such as {"weight": t}')
     arrays: dict[str, Array] = {}
     quantized = {}
-    for name, given in tensors.items():
+    for name, given in flattened(tensors):
         if name.startswith(_PARAMETERS):
             raise InvalidValueError(f"the name {name!r} is reserved; choose another")
-        x = as_tensor(given)
+        if name in arrays:
+            raise InvalidValueError(f"two entries would both be saved as {name!r}; rename one")
+        try:
+            x = as_tensor(given)
+        except OctavoError as error:
+            kind = type(given).__name__
+            raise type(error)(f"{name!r}, a {kind}, cannot be saved: {error}") from error
         arrays[name] = elements_of(x).astype(x._dtype.numpy, copy=False)
         if parameters := x._quantization:
             quantized[name] = {"axis": parameters.axis, "block_size": parameters.block_size}
@@ -46,8 +62,8 @@ def save(tensors: Mapping[str, Any], path: FilePath) -> None:
 
 def load(path: FilePath) -> dict[str, Tensor]:
     """Read what `save` wrote, or any safetensors file. The tensors do not depend on the file."""
-    container = read_container(path)
-    tensors = {name: _copied(name, entry) for name, entry in container.entries.items()}
+    with opened_container(path) as container:
+        tensors = {name: _copied(name, entry) for name, entry in container.entries.items()}
     if _METADATA not in container.metadata:
         return tensors
     label = "the file" if isinstance(path, bytes) else f'the file "{path}"'

@@ -119,7 +119,9 @@ def _fill(x: Tensor, value: Any) -> Tensor:
     return x
 
 
-def _positions(indices: Any) -> Array:
+def positions_of(indices: Any) -> Array:
+    if type(indices) is Tensor and indices._dtype is types.int64:
+        return indices._data
     positions = np.asarray(_key(indices))
     if positions.dtype.kind not in "iu" and positions.size:
         raise InvalidTypeError(f"indices must be integers, not {positions.dtype.name}")
@@ -129,7 +131,7 @@ def _positions(indices: Any) -> Array:
 @uniform("Gather")
 def take(x: Tensor, indices: Any, axis: int | None = None) -> Tensor:
     """Pick positions along an axis, or in the flattened tensor."""
-    positions = _positions(indices)
+    positions = positions_of(indices)
     if x._dtype.is_native:
         return wrap(x._data.take(positions, axis))
     if axis is not None:
@@ -142,12 +144,12 @@ def take(x: Tensor, indices: Any, axis: int | None = None) -> Tensor:
 @uniform()
 def take_along_axis(x: Tensor, indices: Any, axis: int | None = -1) -> Tensor:
     """Pick a position along the axis for each element of `indices`, which broadcast."""
-    positions = _positions(indices)
+    positions = positions_of(indices)
     return moved(x, lambda array: np.take_along_axis(array, positions, axis))
 
 
 def _along(x: Tensor, axis: int, indices: Any) -> tuple[Array, ...]:
-    positions, axis = _positions(indices), checked_axis(axis, x.ndim)
+    positions, axis = positions_of(indices), checked_axis(axis, x.ndim)
     if positions.ndim != x.ndim:
         raise InvalidValueError(f"the indices have {positions.ndim} axes, but need {x.ndim}")
     grid = np.indices(positions.shape, sparse=True)

@@ -15,12 +15,27 @@ from octavo.errors import InvalidValueError
 from octavo.ops.core.operands import check_choice
 from octavo.tensors.core.codec import clamp_integers
 from octavo.tensors.core.conversion import as_tensor
-from octavo.tensors.core.programs import one_operator, run
+from octavo.tensors.core.programs import (
+    one_operator,
+    run,
+)
 from octavo.tensors.core.tensor import Tensor, elements_of, method, stored, wrap
 from octavo.tensors.ops.array_functions import computed, in_common_dtype
 from octavo.tensors.ops.dispatch import Function, on_real_values, operation
+from octavo.tensors.ops.nn.layers import Kind, Layer, layer
 
-__all__ = ["clamp", "clip", "erf", "gelu", "log_softmax", "relu", "sigmoid", "softmax"]
+__all__ = [
+    "clamp",
+    "clip",
+    "erf",
+    "gelu",
+    "hardswish",
+    "leaky_relu",
+    "log_softmax",
+    "relu",
+    "sigmoid",
+    "softmax",
+]
 
 _NOT_NEGATIVE = (np.array(0, np.float32), np.array(np.inf, np.float32))
 # NumPy clips integers to two bounds ten times as quickly as to one, but takes longer to start.
@@ -92,20 +107,39 @@ def _on_floats(name: str, x: Array, **attributes: Any) -> Array:
     return run(one_operator, x, name=name, **attributes) if x.size else x.copy()
 
 
-@computed("Sigmoid")
-def sigmoid(x: Array) -> Array:
-    return _on_floats("Sigmoid", x.reshape(-1)).reshape(x.shape)
+def _function(operator: str, **attributes: Any) -> Layer:
+    return Layer(one_operator, (("name", operator), *attributes.items()), kind=Kind.ELEMENTWISE)
 
 
-@computed("Erf")
-def erf(x: Array) -> Array:
-    return _on_floats("Erf", x.reshape(-1)).reshape(x.shape)
+@layer("Sigmoid")
+def sigmoid(x: Tensor) -> Layer:
+    """Return `1 / (1 + exp(-x))`."""
+    return _function("Sigmoid")
 
 
-@computed("Gelu")
-def gelu(x: Array, approximate: str = "none") -> Array:
+@layer("Erf")
+def erf(x: Tensor) -> Layer:
+    """Return the error function."""
+    return _function("Erf")
+
+
+@layer("Gelu")
+def gelu(x: Tensor, approximate: str = "none") -> Layer:
+    """Return `x * (1 + erf(x / sqrt(2))) / 2`, or its approximation with "tanh"."""
     check_choice("approximate", approximate, ("none", "tanh"))
-    return _on_floats("Gelu", x.reshape(-1), approximate=approximate).reshape(x.shape)
+    return _function("Gelu", approximate=approximate)
+
+
+@layer("LeakyRelu")
+def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Layer:
+    """Multiply the negative elements by a slope."""
+    return _function("LeakyRelu", alpha=float(negative_slope))
+
+
+@layer("HardSwish")
+def hardswish(x: Tensor) -> Layer:
+    """Return `x * clamp(x / 6 + 0.5, 0, 1)`."""
+    return _function("HardSwish")
 
 
 @computed("Softmax")

@@ -1,0 +1,1 @@
+"""A quantized PyTorch module as an ONNX or `.octavo` file."""
