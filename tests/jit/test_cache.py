@@ -1,5 +1,9 @@
 import os
+import sys
 import time
+import zipfile
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -74,6 +78,34 @@ def test_processors_share_a_folder_but_no_entry(folder, model):
     assert "neondot" in processes.run(command, model)
     for target in targets.runnable():
         assert processes.run(SERVE, model, OCTAVO_TARGET=target.name) == f"{RESULT} 0"
+
+
+def test_versions_in_zip_files_share_no_entry(tmp_path):
+    package, keys = Path(octavo.__file__).parent, []
+    script = """
+        from octavo.jit import cache, targets
+        assert ".zip" in octavo.__file__
+        print(cache.key_of("", targets.named("generic")))
+    """
+    for name, edit in (("first", ""), ("same", ""), ("second", "# Another version\n")):
+        with zipfile.ZipFile(path := tmp_path / f"{name}.zip", "w") as archive:
+            for module in package.rglob("*.py"):
+                added = edit if module == package / "kernels" / "gemm" / "driver.py" else ""
+                entry = module.relative_to(package.parent).as_posix()
+                archive.writestr(entry, module.read_bytes() + added.encode())
+        keys.append(processes.run(script, PYTHONPATH=os.pathsep.join([str(path), *sys.path])))
+    assert keys[0] == keys[1] == cache.key_of("", targets.named("generic")) != keys[2]
+
+
+def test_builds_of_python_share_no_entry(monkeypatch):
+    """The code reads arrays' structs, which start with a larger header if there is no GIL."""
+    target = targets.named("generic")
+    keys = {cache.key_of("", target)}
+    other_header = SimpleNamespace(__basicsize__=object.__basicsize__ ^ 48)  # 16 or 32 bytes.
+    monkeypatch.setattr(cache, "object", other_header, raising=False)
+    keys.add(cache.key_of("", target))
+    monkeypatch.setattr(sys.implementation, "cache_tag", "cpython-399")
+    assert len({*keys, cache.key_of("", target)}) == 3
 
 
 def test_entries_are_private_and_those_of_others_are_ignored(folder, monkeypatch):

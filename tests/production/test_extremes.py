@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from support import processes
 from support.small_models import model_of
 
 import octavo
@@ -37,6 +38,35 @@ def repeated(step, count):
 def test_huge_tensors_are_refused(body, sizes, fuse):
     with pytest.raises((TooLargeError, InvalidValueError), match=r"bytes|allocate|too |maximum"):
         run(body, np.ones(2, np.float32), fuse, s=sizes)
+
+
+def test_a_limit_on_the_address_space_gives_octavos_error():
+    script = """
+        import resource
+        from support.small_models import model_of
+
+        def session(body, fuse):
+            model = model_of(f"g (float[n, m] x) => (float y) {{ {body} }}")
+            return octavo.InferenceSession(model, threads=1, fuse=fuse)
+
+        row = np.ones((1, 12_000), np.float32)
+        square = "t = Transpose(x) s = Add(x, t)"
+        cases = [
+            (f"{square} y = Identity(s)", row),  # An output.
+            (f"{square} p = MatMul(s, s) y = ReduceMax(p)", row),  # Working memory.
+            ("y = Relu(x)", np.broadcast_to(row, (12_000, 12_000))),  # A contiguous copy of a feed.
+        ]
+        runs = [(session(body, fuse), x) for body, x in cases for fuse in (True, False)]
+        before = [each.run(None, {"x": row[:, :3]}) for each, _ in runs]
+        resource.setrlimit(resource.RLIMIT_AS, (status("VmSize") + (256 << 20),) * 2)
+        for (each, x), expected in zip(runs, before):
+            try:
+                each.run(None, {"x": x})
+            except MemoryError as error:
+                print(type(error).__name__)
+            np.testing.assert_array_equal(each.run(None, {"x": row[:, :3]}), expected)
+    """
+    assert processes.run(script).split() == ["TooLargeError"] * 6
 
 
 def test_too_many_axes_are_refused():

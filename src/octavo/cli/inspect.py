@@ -46,8 +46,7 @@ def inspect(
 ) -> None:
     """Show a model's inputs and outputs, and how it will run.
 
-    Lists what was fused into each kernel, and what runs in float, in NumPy or in onnx.reference,
-    with the reason.
+    Lists what was fused into each kernel, and what runs in float or in NumPy, with the reason.
 
     \b
     octavo inspect model.onnx --check --inputs batch.npz

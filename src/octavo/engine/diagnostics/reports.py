@@ -34,7 +34,6 @@ class StepReport:
     operator: str
     operators: tuple[str, ...]
     reason: str
-    delegated: bool = False
     shape: tuple[int, ...] | None = None
     multiply_adds: int = 0
     seconds: float = 0.0
