@@ -19,7 +19,7 @@ import numpy as np
 import onnxruntime
 
 import octavo
-from benchmarks.operator_cases import arithmetic, classical, contrib, movement, networks
+from benchmarks.operator_cases import arithmetic, classical, contrib, movement, networks, superseded
 from benchmarks.operator_cases.case import Case, Inputs
 from octavo.ops.core.table import lookup, operators
 from octavo.session.timing import time_calls
@@ -30,9 +30,10 @@ GROUPS = (
     *(networks.normalizations, networks.windows, networks.sampling, networks.detection),
     *(networks.sequences, networks.microsoft, classical.features, classical.models, classical.text),
     *(contrib.experts, contrib.recurrent_layers, contrib.small_layers, contrib.rare),
+    *(superseded.retired, superseded.forerunners),
 )
 # ONNX Runtime has some operators only in newer opsets, and others only in older ones.
-_OPSETS = (21, 22, 24, 26)
+_OPSETS = (21, 22, 24, 26, 9)
 _TURNS = 3
 
 

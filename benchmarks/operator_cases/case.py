@@ -61,6 +61,10 @@ def case(name: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> Case:
     return Case(name, inputs, attributes, outputs)
 
 
+def contrib(name: str, *inputs: Any, **attributes: Any) -> Case:
+    return case(f"com.microsoft.{name}", *inputs, **attributes)
+
+
 class Inputs:
     """Makes arrays for the small cases or for the realistic ones."""
 

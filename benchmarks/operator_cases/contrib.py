@@ -1,15 +1,10 @@
 """Cases of ONNX Runtime's operators for newer language models, and of its rare ones."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
-from benchmarks.operator_cases.case import Case, Fed, Inputs, case
-
-
-def _case(name: str, *inputs: Any, **attributes: Any) -> Case:
-    return case(f"com.microsoft.{name}", *inputs, **attributes)
+from benchmarks.operator_cases.case import Case, Fed, Inputs, contrib
 
 
 def experts(make: Inputs) -> Iterator[Case]:
@@ -26,15 +21,15 @@ def experts(make: Inputs) -> Iterator[Case]:
     first, second = (make.floats(*shape, scale=0.03) for shape in shapes)
     for phase, tokens in (("prefill", make.tokens), ("decode", 1)):
         x = make.fed(tokens, width), make.fed(tokens, count)
-        yield _case(f"MoE/{phase}", *x, first, biases[0], second, biases[1], **options)
+        yield contrib(f"MoE/{phase}", *x, first, biases[0], second, biases[1], **options)
         for bits, block, level in ((4, 0, 0), (4, 32, 0), (4, 32, 4), (8, 0, 0), (8, 32, 4)):
             name = f"QMoE/{phase} {bits} bits{' blocks' * bool(block)}{' int8' * bool(level)}"
             layout = {"expert_weight_bits": bits} | ({"block_size": block} if block else {})
-            yield _case(
+            yield contrib(
                 name, *x, *quantized(bits, block), accuracy_level=level, **layout, **options
             )
     scores = make.fed(make.tokens, 8 * count), make.floats(8 * count, scale=0.1)
-    yield _case("MoEGroupRouter", *scores, top_k=8, n_group=8, topk_group=4)
+    yield contrib("MoEGroupRouter", *scores, top_k=8, n_group=8, topk_group=4)
 
 
 def recurrent_layers(make: Inputs) -> Iterator[Case]:
@@ -47,17 +42,21 @@ def recurrent_layers(make: Inputs) -> Iterator[Case]:
             Fed(make.uniform(0, 1, 1, tokens, heads)),
         )
         counts = {"q_num_heads": heads, "kv_num_heads": heads}
-        yield _case(f"LinearAttention/{phase}", *map(Fed, rows), state, *gates, **counts, outputs=2)
+        yield contrib(
+            f"LinearAttention/{phase}", *map(Fed, rows), state, *gates, **counts, outputs=2
+        )
         split = [Fed(x.reshape(1, tokens, heads, size)) for x in rows]
-        yield _case(f"GatedDeltaNet/{phase}", *split, None, *gates, state, qk_l2_norm=1, outputs=2)
+        yield contrib(
+            f"GatedDeltaNet/{phase}", *split, None, *gates, state, qk_l2_norm=1, outputs=2
+        )
         taps, options = make.floats(3 * width, 1, 4), {"activation": "silu", "outputs": 2}
         x, past = make.fed(1, 3 * width, tokens), make.fed(1, 3 * width, 3)
-        yield _case(f"CausalConvWithState/{phase}", x, taps, None, past, **options)
+        yield contrib(f"CausalConvWithState/{phase}", x, taps, None, past, **options)
     x, cell = make.pick((8, 8), (100, 256))
     weights = make.weights(1, cell, 4 * cell)
     parameters = np.float32([0.002]), np.int8([0])
     inputs = make.fed(x, 1, cell), weights, weights, *[None] * 5, *parameters, *parameters
-    yield _case("DynamicQuantizeLSTM", *inputs, hidden_size=cell)
+    yield contrib("DynamicQuantizeLSTM", *inputs, hidden_size=cell)
 
 
 def small_layers(make: Inputs) -> Iterator[Case]:
@@ -65,37 +64,37 @@ def small_layers(make: Inputs) -> Iterator[Case]:
     row, streams = make.floats(width), make.fed(1, tokens, 4, width)
     ids = Fed(make.integers(0, 500, 1, tokens, dtype=np.int32))
     tables = make.floats(500, width), make.floats(500, width)
-    yield _case("EmbedLayerNormalization", ids, None, *tables, None, row, row, outputs=2)
+    yield contrib("EmbedLayerNormalization", ids, None, *tables, None, row, row, outputs=2)
     blocks = make.bytes(500, width // 2), ids, make.uniform(0.01, 0.02, 500, width // 32)
-    yield _case("GatherBlockQuantized", *blocks, block_size=32)
+    yield contrib("GatherBlockQuantized", *blocks, block_size=32)
     packed = make.bytes(width * width // 2), make.uniform(0.01, 0.02, width * width // 64)
-    yield _case("MatMulBnb4", hidden, *packed, K=width, N=width, block_size=64, quant_type=1)
+    yield contrib("MatMulBnb4", hidden, *packed, K=width, N=width, block_size=64, quant_type=1)
     caches = make.floats(500, 16), make.floats(500, 16)
     places = make.integers(0, 500, 3, 1, tokens)
-    yield _case("RotaryEmbedding", hidden, Fed(places[0]), *caches)
+    yield contrib("RotaryEmbedding", hidden, Fed(places[0]), *caches)
     sections = {"mrope_section": [8, 4, 4], "num_heads": width // 32}
-    yield _case("MRotaryEmbedding", hidden, Fed(places), *caches, **sections)
-    yield _case("GatedAdd", hidden, hidden, make.fed(1, tokens, 1))
-    yield _case("GatedRMSNorm", hidden, make.floats(32), hidden)
-    yield _case("LinearAttentionGate", hidden, row, row, hidden, outputs=2)
-    yield _case("ScaledSiLU", hidden, alpha=0.5)
-    yield _case("BranchwiseRMSNorm", streams, row)
-    yield _case("HyperConnectionPreMix", streams, make.fed(1, tokens, 4))
+    yield contrib("MRotaryEmbedding", hidden, Fed(places), *caches, **sections)
+    yield contrib("GatedAdd", hidden, hidden, make.fed(1, tokens, 1))
+    yield contrib("GatedRMSNorm", hidden, make.floats(32), hidden)
+    yield contrib("LinearAttentionGate", hidden, row, row, hidden, outputs=2)
+    yield contrib("ScaledSiLU", hidden, alpha=0.5)
+    yield contrib("BranchwiseRMSNorm", streams, row)
+    yield contrib("HyperConnectionPreMix", streams, make.fed(1, tokens, 4))
     mixes = make.fed(1, tokens, 4), make.fed(1, tokens, 4, 4)
-    yield _case("HyperConnectionPostMix", streams, hidden, *mixes)
-    yield _case("EngramGate", streams, streams, hidden, *make.floats(2, 4, width))
+    yield contrib("HyperConnectionPostMix", streams, hidden, *mixes)
+    yield contrib("EngramGate", streams, streams, hidden, *make.floats(2, 4, width))
 
 
 def rare(make: Inputs) -> Iterator[Case]:
     tokens, width, boxes = make.tokens, make.width, make.pick(2, 100)
-    yield _case("CDist", make.fed(tokens, width), make.floats(4 * tokens, width))
-    yield _case("Inverse", Fed(make.floats(tokens, 4, 4) + 8 * np.eye(4, dtype=np.float32)))
+    yield contrib("CDist", make.fed(tokens, width), make.floats(4 * tokens, width))
+    yield contrib("Inverse", Fed(make.floats(tokens, 4, 4) + 8 * np.eye(4, dtype=np.float32)))
     corners = Fed(make.uniform(0, 1, boxes, 4)), Fed(np.zeros(boxes, np.int32))
-    yield _case("CropAndResize", make.image, *corners, np.int32([14, 14]))
-    yield _case("UnfoldTensor", make.hidden, size=7)
-    yield _case("DynamicTimeWarping", make.fed(*make.pick((4, 16), (100, 1500))))
+    yield contrib("CropAndResize", make.image, *corners, np.int32([14, 14]))
+    yield contrib("UnfoldTensor", make.hidden, size=7)
+    yield contrib("DynamicTimeWarping", make.fed(*make.pick((4, 16), (100, 1500))))
     history = Fed(make.integers(0, 50, 4, tokens)), make.fed(4, make.pick(50, 32_000))
-    yield _case("NGramRepeatBlock", *history, ngram_size=3)
-    yield _case("MurmurHash3", Fed(make.integers(0, 999, tokens, 32, dtype=np.int32)))
+    yield contrib("NGramRepeatBlock", *history, ngram_size=3)
+    yield contrib("MurmurHash3", Fed(make.integers(0, 999, tokens, 32, dtype=np.int32)))
     texts = Fed(np.array(["The quick brown fox jumps over the lazy dog. " * 4] * tokens, object))
-    yield _case("Tokenizer", texts, mark=0, mincharnum=1, pad_value="#", tokenexp="[a-zA-Z0-9_]+")
+    yield contrib("Tokenizer", texts, mark=0, mincharnum=1, pad_value="#", tokenexp="[a-zA-Z0-9_]+")

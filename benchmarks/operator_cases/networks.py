@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from benchmarks.operator_cases.case import Case, Fed, Inputs, case
+from benchmarks.operator_cases.case import Case, Fed, Inputs, case, contrib
 
 
 def normalizations(make: Inputs) -> Iterator[Case]:
@@ -99,9 +99,6 @@ def sequences(make: Inputs) -> Iterator[Case]:
 
 
 def microsoft(make: Inputs) -> Iterator[Case]:
-    def contrib(name: str, *inputs: object, **attributes: object) -> Case:
-        return case(f"com.microsoft.{name}", *inputs, **attributes)
-
     hidden, width, heads = make.hidden, make.width, make.width // 32
     row, w = make.floats(width), make.floats(width, width, scale=0.05)
     scale, zero, signed_zero = np.float32(0.02), np.uint8(128), np.int8(0)
@@ -134,3 +131,17 @@ def microsoft(make: Inputs) -> Iterator[Case]:
     yield contrib("QLinearSoftmax", a, scale, zero, np.float32(1 / 256), np.uint8(0), opset=13)
     yield contrib("QLinearConcat", np.float32(0.03), zero, *pixels, *pixels, axis=1)
     yield contrib("NhwcMaxPool", pixels[0], kernel_shape=[2, 2], strides=[2, 2])
+    condition = Fed(make.image.array > 0)
+    yield contrib("QLinearWhere", condition, *pixels, *pixels, np.float32(0.03), zero)
+    integers, y = make.weights(*filters.shape), (np.float32(1), zero)
+    yield contrib("QLinearConv", *pixels, integers, scale, signed_zero, *y)
+    projection = np.tile(b, 3), np.tile(row, 3), np.float32(0.002), scale, None, zero
+    yield contrib("QAttention", Fed(a.array[None]), *projection, num_heads=heads)
+    ids, table = Fed(make.integers(0, 500, 1, make.tokens, dtype=np.int32)), make.bytes(500, width)
+    tables = table, table, None, table[0], table[1], None
+    parameters = (x for p in (scale, zero) for x in (p, p, None, p, p))
+    yield contrib("QEmbedLayerNormalization", ids, None, *tables, *parameters, outputs=2)
+    token, past = make.fed(1, 1, width), make.fed(1, heads, make.tokens, 32)
+    cache = past, past, Fed(np.int32([make.tokens - 1]))
+    options = {"num_heads": heads, "past_present_share_buffer": 1, "outputs": 3}
+    yield contrib("DecoderMaskedMultiHeadAttention", *[token] * 3, None, None, *cache, **options)
