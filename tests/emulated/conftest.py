@@ -1,4 +1,4 @@
 import os
 
 # These run only from `make test-emulated`.
-collect_ignore_glob = [] if "EMULATED_TARGET" in os.environ else ["test_*.py"]
+collect_ignore_glob = [] if "HOST_RESULTS" in os.environ else ["test_*.py"]

@@ -5,11 +5,12 @@ import ctypes
 import llvmlite.binding as llvm
 import pytest
 from support.bochs import GuestError
-from support.emulation import EMULATED, core
+from support.emulation import TARGET, core
 
 from octavo.jit.compile import link, machine
 from octavo.jit.targets import TARGETS
 
+pytestmark = pytest.mark.skipif(not core, reason="Bochs is not in use")
 _libraries = []
 
 
@@ -17,7 +18,7 @@ def run(assembly, *arguments):
     """Run instructions that leave a result in rax."""
     lines = [".intel_syntax noprefix", ".text", ".globl f", "f:", *assembly.split(";"), "ret"]
     module = llvm.parse_assembly("\n".join(f'module asm "{line}"' for line in lines))
-    module.triple = machine(EMULATED).triple
+    module.triple = machine(TARGET).triple
     _libraries.append(link(machine(TARGETS["avx512vnni"]).emit_object(module), ["f"]))
     return core.call(_libraries[-1]["f"], *arguments)
 
@@ -32,14 +33,14 @@ def run(assembly, *arguments):
     ],
 )
 def test_it_has_only_the_instructions_of_the_target(feature, instruction):
-    if feature in EMULATED.features:
+    if feature in TARGET.features:
         assert run(f"{instruction}; mov eax, 7") == 7
     else:
         with pytest.raises(GuestError, match="invalid opcode"):
             run(instruction)
 
 
-@pytest.mark.skipif("avx512f" not in EMULATED.features, reason="there are no mask registers")
+@pytest.mark.skipif("avx512f" not in TARGET.features, reason="there are no mask registers")
 @pytest.mark.parametrize("count", [0, 1, 14, 15, 16, 200])
 def test_the_corrected_mask_shifts(count):
     shift = "kmovd k3, edi; kshift{}w k5, k3, {}; kmovd eax, k5"

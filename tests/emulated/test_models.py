@@ -4,9 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
-from support.emulation import EMULATED, NATIVE, core
-from support.kernels import assert_same_bits
-from support.targets import choosing
+from support.emulation import compare_with_host
 
 import octavo
 from benchmarks.workloads import calls
@@ -21,12 +19,5 @@ def test_a_real_model(workload):
     name, label = workload.split("/")
     folder = Path(os.environ["MODELS"], name)
 
-    def outputs(target):
-        with choosing(target), octavo.InferenceSession(folder / "model.onnx", threads=2) as session:
-            before = core.calls
-            results = session.run(None, calls(folder, label)[0])
-        assert (core.calls > before) == (target is EMULATED)
-        return results
-
-    for got, want in zip(outputs(EMULATED), outputs(NATIVE), strict=True):
-        assert_same_bits(got, want)
+    with octavo.InferenceSession(folder / "model.onnx", threads=2) as session:
+        compare_with_host(lambda: session.run(None, calls(folder, label)[0]))

@@ -11,13 +11,13 @@ from support.targets import renamed
 from octavo.jit import compile as compiling
 from octavo.jit.targets import TARGETS
 
-VECTOR_TARGETS = ["avx512vnni", "avxvnni", "avx512", "avx2", "neondot"]
-STACK_VECTOR = re.compile(r"[xyz]mm.*\(%rsp|\(%rsp.*[xyz]mm|\bq\d+, .*\[sp")
+VECTOR_TARGETS = ["avx512vnni", "avxvnni", "avx512", "avx2", "i8mm", "neondot"]
+STACK_VECTOR = re.compile(r"[xyz]mm.*\(%rsp|\(%rsp.*[xyz]mm|st\w+\tq\d+, .*\[sp")
 
 
 @cache
 def code(family, name):
-    return "\n".join(listings(*FAMILIES[family](), TARGETS[name]))
+    return "\n".join(listings(*FAMILIES[family](), renamed(TARGETS[name], "listed")))
 
 
 @pytest.mark.parametrize("name", [*VECTOR_TARGETS, "generic"])
@@ -37,6 +37,7 @@ def test_kernels_call_no_library(name):
             for name, instruction, accumulators in (
                 ("avx512vnni", "vpdpbusd.*zmm", 24),
                 ("avxvnni", "{vex}.*vpdpbusd.*ymm", 12),
+                ("i8mm", "usmmla", 24),
                 ("neondot", "sdot", 24),
             )
         ),
@@ -49,11 +50,19 @@ def test_kernels_call_no_library(name):
 def test_a_whole_tile_stays_in_registers(family, name, instruction, accumulators):
     def totals(loop):
         operands = (re.findall(r"[yz]mm\d+|\bv\d+", x) for x in loop if re.match(instruction, x))
-        return {registers[0 if name == "neondot" else -1] for registers in operands}
+        return {
+            registers[0 if TARGETS[name].architecture == "aarch64" else -1]
+            for registers in operands
+        }
+
+    def without_scaling(loop):
+        """Arm's loop over 4-bit weights goes on to scale the block's sums."""
+        ends = (i + 1 for i, line in enumerate(loop) if line.startswith(("sdot", "usmmla")))
+        return loop[: max(ends, default=None)]
 
     products = [
         loop
-        for loop in inner_loops(code(family, name))
+        for loop in map(without_scaling, inner_loops(code(family, name)))
         if len(totals(loop)) >= accumulators
         and sum(bool(re.match(instruction, line)) for line in loop) >= 0.45 * len(loop)
     ]

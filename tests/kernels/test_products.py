@@ -131,9 +131,9 @@ def test_transposed_floats_with_an_epilogue():
     [
         (16, 40, 1, True, [HOST, "avx512vnni"]),
         (32, 75, 37, False, EVERY_TARGET),
-        (64, 192, 16, True, [HOST, "neondot"]),
+        (64, 192, 16, True, [HOST, "i8mm", "neondot"]),
         (128, 130, 70, True, [HOST, "avx512vnni"]),
-        (256, 7, 20, False, [HOST]),
+        (256, 7, 20, False, [HOST, "i8mm"]),
     ],
 )
 def test_four_bit_weights(block, depth, columns, shifted, on, accuracy_level):

@@ -28,4 +28,4 @@ def listings(net, outputs, target):
 def inner_loops(listing):
     """Return the instructions of each block that branches back to its own start."""
     loops = re.finditer(r"^(\.?LBB\w+):.*\n((?:\t.*\n)*?\t\S+\t.*\1\n)", listing, re.MULTILINE)
-    return [[line.strip() for line in loop[2].splitlines()] for loop in loops]
+    return [re.findall(r"^\t(?!#|//)(.+)", loop[2], re.MULTILINE) for loop in loops]

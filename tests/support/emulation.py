@@ -1,27 +1,63 @@
-"""A pytest plugin that runs tests as if the host had the x86 target that EMULATED_TARGET names.
+"""A pytest plugin that holds an emulated target to the host's bits. `.ci/emulated` is the caller.
 
-Compiling stays on the host, and only a plan's native call goes to the emulator. Every kernel check
-compares that target's bits with those of the host's own best target. `.ci/emulated` is the caller.
+A first run, on the host, leaves the results of every kernel check in the folder HOST_RESULTS. Later
+runs name an EMULATED_TARGET and must match them. For Arm, all of Python runs under QEMU. For x86,
+compiling stays on the host and only a plan's native call goes to Bochs.
 """
 
 import ctypes
+import hashlib
 import os
+import pickle
+from collections import Counter
 from functools import partial
+from pathlib import Path
 
 from octavo.jit import cache, targets
 from octavo.runtime import binding, executor, pool
 from support.bochs import PROCESSORS, Core
 
-NATIVE = targets.runnable()[0]
-EMULATED = targets.named(os.environ["EMULATED_TARGET"])
-core = Core(PROCESSORS[EMULATED.name])
+EMULATED = os.environ.get("EMULATED_TARGET")
+TARGET = targets.named(EMULATED) if EMULATED else targets.runnable()[0]
+core = Core(PROCESSORS[EMULATED]) if EMULATED in PROCESSORS else None
+
+_comparisons = Counter()
 
 
-def _entry_point(name, native=pool.native):
-    if targets.current().features != EMULATED.features:
-        return native(name)
-    call = partial(core.call, cache.address(pool.load_entry_point(EMULATED), name))
-    return lambda *arguments: ctypes.c_int(call(*arguments)).value
+def compare_with_host(compute):
+    """Return the arrays that `compute` gives, which must be those of the same call on the host."""
+    from support.kernels import assert_same_bits
+
+    calls = core and core.calls
+    results = compute()
+    assert not core or core.calls > calls, "nothing was emulated"
+    test = os.environ["PYTEST_CURRENT_TEST"]
+    _comparisons[test] += 1
+    name = hashlib.sha256(f"{test} {_comparisons[test]}".encode()).hexdigest()
+    path = Path(os.environ["HOST_RESULTS"], name)
+    if not EMULATED:
+        path.write_bytes(pickle.dumps(results))
+        return results
+    for got, want in zip(results, pickle.loads(path.read_bytes()), strict=True):
+        assert_same_bits(got, want, f"on {EMULATED} and on the host")
+    return results
+
+
+def _run_plans_in_bochs():
+    """Act as a host whose best target is the emulated one."""
+
+    def native(name, original=pool.native):
+        # Stand-ins and renamed copies have the features of the target that they are made from.
+        if targets.current().features != TARGET.features:
+            return original(name)
+        call = partial(core.call, cache.address(pool.load_entry_point(TARGET), name))
+        return lambda *arguments: ctypes.c_int(call(*arguments)).value
+
+    runnable = (TARGET, *(target for target in targets.runnable() if target is not TARGET))
+    targets.runnable = lambda: runnable
+    executor.native = binding.native = native
+    # Workers would run on the host. Without them the caller takes every thread's share.
+    pool.Pool.wake = lambda self: None
 
 
 def pytest_addoption(parser):
@@ -29,19 +65,14 @@ def pytest_addoption(parser):
 
 
 def pytest_configure():
-    runnable = (EMULATED, *(target for target in targets.runnable() if target is not EMULATED))
-    targets.runnable = lambda: runnable
-    executor.native = binding.native = _entry_point
-    # Workers would run on the host. Without them the caller takes every thread's share.
-    pool.Pool.wake = lambda self: None
+    if core:
+        _run_plans_in_bochs()
+    assert targets.current() is TARGET
 
     from support import kernels  # It asks which targets are runnable.
 
     def check(*arguments, on=(), original=kernels.check, **options):
-        calls = core.calls
-        results = original(*arguments, on=(EMULATED.name, NATIVE.name), **options)
-        assert core.calls > calls, "nothing was emulated"
-        return results
+        return compare_with_host(lambda: original(*arguments, on=[TARGET.name], **options))
 
     kernels.check = check
 
@@ -57,4 +88,5 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_report_header():
-    return f"{EMULATED.name} runs in Bochs as {PROCESSORS[EMULATED.name]}, beside {NATIVE.name}"
+    where = f"in Bochs as {PROCESSORS[EMULATED]}" if core else "in QEMU" if EMULATED else "natively"
+    return f"{TARGET.name} runs {where}"

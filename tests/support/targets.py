@@ -16,6 +16,8 @@ _SHAPING = (
     "has_pair_products",
     "dot_input",
     "dots_unrolled",
+    "converts_slowly",
+    "has_matrix_multiply",
 )
 
 

@@ -7,12 +7,12 @@ import sysconfig
 from functools import cache
 
 from octavo.errors import InvalidValueError, UnsupportedError
-from octavo.jit.targets.arm import NeonDot
+from octavo.jit.targets.arm import I8mm, NeonDot
 from octavo.jit.targets.target import Target
 from octavo.jit.targets.x86 import Avx2, Avx512, Avx512Vnni, AvxVnni
 
 # Best first.
-TARGETS = {t.name: t for t in (Avx512Vnni(), AvxVnni(), Avx512(), Avx2(), NeonDot(), Target())}
+TARGETS = {t.name: t() for t in (Avx512Vnni, AvxVnni, Avx512, Avx2, I8mm, NeonDot, Target)}
 
 
 def host_architecture() -> str:

@@ -26,6 +26,8 @@ class Target:
 
     # How many vectors of sixteen 32-bit lanes fit in the registers.
     registers = 4
+    # LLVM's letter for a vector register in inline assembly, and that register's bytes.
+    register_class = ("", 0)
     # Whether fused multiply-add, rounding and float16 conversion are instructions.
     has_fma = False
     # Element sizes that have masked loads and stores.
@@ -37,6 +39,12 @@ class Target:
     # How many steps along K a loop of `dot` takes in a turn. With one, a core that issues four
     # instructions a cycle could not keep up.
     dots_unrolled = 2
+    # Whether a segment of 4-bit weights is quicker unrolled, with each product `pinned`.
+    unrolls_segments = False
+    # Whether converting int32 to float32 takes longer than a subtraction.
+    converts_slowly = False
+    # Whether `multiply_matrices` is one instruction.
+    has_matrix_multiply = False
     # The type of the first operand of `dot`; the second is int8.
     dot_input: Element = np.dtype(np.uint8)
 
@@ -52,6 +60,22 @@ class Target:
         x, y = (v.cast(np.dtype(np.int16)) for v in (x, y))
         pairs = self.pair_sums(x, y)
         return total + pairs[0::2] + pairs[1::2]
+
+    def splat_for_dot(self, quad: Vec) -> Vec:
+        """Repeat in every lane an int32 that has just been loaded, and that only `dot` will use."""
+        return quad.splat()
+
+    def multiply_matrices(self, total: Vec, x: Vec, y: Vec) -> Vec:
+        """Add a 2 x 2 product to each four int32 lanes. Sixteen bytes of `x` are two rows of eight
+        uint8, those of `y` are two rows of eight int8, and lane 2i + j gets row i times row j."""
+        x_quads, y_quads = (v.view(total.dtype) for v in (x, y))
+        for half in range(2):
+            left = x_quads.shuffle([lane & -2 | half for lane in range(total.lanes)])
+            right = y_quads.shuffle(
+                [lane & -4 | lane << 1 & 2 | half for lane in range(total.lanes)]
+            )
+            total = self.dot(total, left.view(x.dtype), right.view(y.dtype))
+        return total
 
     def pair_sums(self, x: Vec, y: Vec) -> Vec:
         """Multiply int16 lanes and add neighbouring products, giving int32."""
@@ -71,6 +95,18 @@ class Target:
 
     def add_in_order(self, total: Vec, products: Vec) -> Vec:
         return total + products
+
+    def pinned(self, x: Vec) -> Vec:
+        """Return a vector that must be complete by this point. LLVM would otherwise reorder a long
+        run of unrolled products until their accumulators no longer fit in registers."""
+        from octavo.jit.values import join
+
+        letter, size = self.register_class
+        if not letter:
+            return x
+        lanes = size // x.dtype.itemsize
+        parts = (x[i : i + lanes] for i in range(0, x.lanes, lanes))
+        return join([x.b.assembly("", f"={letter},0", [part], [])[0] for part in parts])
 
     def byte_shuffle(self) -> Callable[[Vec, Vec], Vec] | None:
         """Return the instruction, if there is one, that picks within each sixteen bytes those that

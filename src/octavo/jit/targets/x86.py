@@ -50,6 +50,7 @@ class Avx2(Target):
     features: tuple[str, ...] = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
     hints: tuple[str, ...] = ("prfchw",)
     registers = 8
+    register_class = ("x", 32)
     has_fma = True
     masked_sizes: tuple[int, ...] = (4, 8)
     has_dot = False
@@ -113,6 +114,7 @@ class Avx512(Avx2):
     cpu = "x86-64-v4"
     features = (*Avx2.features, *(f"avx512{x}" for x in ("f", "bw", "cd", "dq", "vl")))
     registers = 32
+    register_class = ("v", 64)
     masked_sizes = (1, 2, 4, 8)
 
     def to_bytes(self, x: Vec, zero_point: Vec, *, fits_int32: bool) -> Vec | None:

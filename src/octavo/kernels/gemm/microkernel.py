@@ -274,12 +274,20 @@ class Prefetcher:
         self._streams = [block.b.variable(first.address) for first in streams]
 
     def step(self, height: int, steps: int = 1) -> None:
-        """A short tile may be its block's only one, and then has to fetch every line by itself."""
+        self.stepper(height, steps)()
+
+    def stepper(self, height: int, steps: int = 1) -> Callable[[], None]:
+        """Return `step` with its division done, which LLVM would not move out of a loop."""
+        # A short tile may be its block's only one, and then has to fetch every line by itself.
         count = ceil_div(self._bytes * steps, 64 if height <= 2 else 128)
         stride = ceil_div(self._pace * steps, count)
-        for stream in self._streams * count:
-            Pointer.at(stream.value, U8).prefetch()
-            stream.value += stride
+
+        def step() -> None:
+            for stream in self._streams * count:
+                Pointer.at(stream.value, U8).prefetch()
+                stream.value += stride
+
+        return step
 
 
 def accumulate(
@@ -300,4 +308,4 @@ def accumulate(
 
 def quad_at(first: Pointer) -> Vec:
     """Load four bytes, repeated for each of sixteen columns."""
-    return first.view(I32)[0].splat().view(first.dtype)
+    return first.b.target.splat_for_dot(first.view(I32)[0]).view(first.dtype)

@@ -7,14 +7,17 @@ from octavo.kernels.gemm.microkernels.avx2.q4_pairs import Q4PairsMicrokernel
 from octavo.kernels.gemm.microkernels.avx2.widened import WidenedMicrokernel
 from octavo.kernels.gemm.microkernels.dot_i8 import DotMicrokernel
 from octavo.kernels.gemm.microkernels.f32 import FloatMicrokernel
+from octavo.kernels.gemm.microkernels.mmla import MmlaMicrokernel, Q4MmlaMicrokernel
 from octavo.kernels.gemm.microkernels.q4 import Q4DotMicrokernel
 from octavo.kernels.gemm.microkernels.weight_only import WeightOnlyMicrokernel
 
 # Best first.
 MICROKERNELS: tuple[type[Microkernel], ...] = (
+    MmlaMicrokernel,
     DotMicrokernel,
     WidenedMicrokernel,
     Acc16Microkernel,
+    Q4MmlaMicrokernel,
     Q4DotMicrokernel,
     Q4PairsMicrokernel,
     WeightOnlyMicrokernel,

@@ -88,8 +88,8 @@ def _add_products(
     def weights(i: Index) -> list[Vec]:
         return [(panel + i * LANES).load(4 * LANES) for panel in panels]
 
+    prefetch = prefetcher.stepper(len(rows), quads) if prefetcher else lambda: None
     for first in b.range(start, stop, 4 * quads):
-        if prefetcher:
-            prefetcher.step(len(rows), quads)
+        prefetch()
         steps = (first + 4 * quad for quad in range(quads))
         accumulate(steps, accumulators, weights, lambda i, r: quad_at(rows[r] + i), b.target.dot)

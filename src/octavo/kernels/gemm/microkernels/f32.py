@@ -85,9 +85,10 @@ def _add_products(
     accumulators: Accumulators,
     prefetcher: Prefetcher | None,
 ) -> None:
+    prefetch = prefetcher.stepper(len(rows)) if prefetcher else lambda: None
+
     def weights(i: Index) -> list[Vec]:
-        if prefetcher:
-            prefetcher.step(len(rows))
+        prefetch()
         return [(panel + i * LANES).load(LANES) for panel in panels]
 
     steps = rows[0].b.range(k)

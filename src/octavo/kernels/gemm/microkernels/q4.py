@@ -155,14 +155,18 @@ class Q4Multiplier(ABC):
         self._prefetcher = Prefetcher(block, firsts, layout.panel_bytes, 80, in_order=False)
         b, k = block.b, layout.blocks * layout.block
         self._whole = layout.bits == 8 and self.takes_whole_bytes()
-        self._planes = planes = 1 if self._whole else microkernel.planes
-        size = k * planes * LANES
+        self._planes = 1 if self._whole else microkernel.planes
+        size = k * self._planes * LANES
         self._unpacked = [block.scratch["panels"] + i * size for i in range(len(firsts))]
         with b.when(b.index(block.rows) > block.tile.short):
-            for i in b.range(0, 0 if self._whole else k, 8 // planes):
-                for panel, result in zip(self._panels, self._unpacked, strict=True):
-                    for half, weights in enumerate(panel.halves(i)):
-                        (result + (i * planes + 4 * half) * LANES).store(weights)
+            self.unpack(k)
+
+    def unpack(self, k: int) -> None:
+        """Write the panels' weights as bytes, in the order that taller tiles read them."""
+        for i in self.block.b.range(0, 0 if self._whole else k, 8 // self._planes):
+            for panel, result in zip(self._panels, self._unpacked, strict=True):
+                for half, weights in enumerate(panel.halves(i)):
+                    (result + (i * self._planes + 4 * half) * LANES).store(weights)
 
     def takes_whole_bytes(self) -> bool:
         """Whether 8-bit weights are multiplied as they are packed, rather than as two planes."""
@@ -176,6 +180,9 @@ class Q4Multiplier(ABC):
     @abstractmethod
     def last_value(self, accumulator: Vec, term: Callable[[], Vec]) -> Vec:
         """Return a block's exact sum."""
+
+    def as_float(self, exact: Vec) -> Vec:
+        return exact.cast(F32)
 
     @abstractmethod
     def add_segment(
@@ -204,7 +211,7 @@ class Q4Multiplier(ABC):
             for (row, i), total in sums.items():
                 exact = self.last_value(accumulators[row][i].value, terms[row][i])
                 factor = tails[row].view(F32)[0] * scales[i]
-                total.store(fma(exact.cast(F32), factor, total.load(LANES)))
+                total.store(fma(self.as_float(exact), factor, total.load(LANES)))
 
     def add_products(
         self,
@@ -253,17 +260,28 @@ class Q4DotMicrokernel(Q4Microkernel):
         return target.has_dot and super().supports(target, problem)
 
     def multiplier(self, block: Block, column: Index) -> Callable[[Index, int], None]:
-        return _DotMultiplier(self, block, column).multiply
+        return DotMultiplier(self, block, column).multiply
 
 
-class _DotMultiplier(Q4Multiplier):
+class DotMultiplier(Q4Multiplier):
     """A dot product adds the zero points' terms for free, if its accumulators start from them."""
 
     def takes_whole_bytes(self) -> bool:
         return self.block.b.target.dot_input == U8
 
+    @property
+    def _is_biased(self) -> bool:
+        """Whether sums start at the bits of `ROUNDER`, so that a subtraction converts them. That is
+        exact below 2**22."""
+        fits = self._microkernel.blocks.block * 127 * 255 < 2**22
+        return fits and self.block.b.target.converts_slowly
+
     def first_value(self, term: Callable[[], Vec]) -> Vec:
-        return term()
+        bias = self.block.b.constant(ROUNDER, F32, LANES).view(I32)
+        return term() + bias if self._is_biased else term()
+
+    def as_float(self, exact: Vec) -> Vec:
+        return exact.view(F32) - ROUNDER if self._is_biased else exact.cast(F32)
 
     def last_value(self, accumulator: Vec, term: Callable[[], Vec]) -> Vec:
         return accumulator
@@ -271,11 +289,18 @@ class _DotMultiplier(Q4Multiplier):
     def add_segment(
         self, accumulators: Accumulators, activations: Pointer, first: Index, plane: int
     ) -> None:
-        b = self.block.b
+        b, is_whole = self.block.b, len(accumulators) == self.block.tile.height > 1
+        unrolled = is_whole and b.target.unrolls_segments
+
+        def dot(total: Vec, w: Vec, x: Vec) -> Vec:
+            """Activations go first, as in other microkernels, unless that place is unsigned."""
+            total = b.target.dot(total, *((w, x) if b.target.dot_input == U8 else (x, w)))
+            return b.target.pinned(total) if unrolled else total
+
         if not plane:
-            self.add_products(accumulators, activations, first, plane, b.target.dot)
+            self.add_products(accumulators, activations, first, plane, dot, unrolled=unrolled)
             return
         high = [[b.variable(b.constant(0, I32, LANES)) for _ in row] for row in accumulators]
-        self.add_products(high, activations, first, plane, b.target.dot)
+        self.add_products(high, activations, first, plane, dot)
         for total, part in zip(itertools.chain(*accumulators), itertools.chain(*high), strict=True):
             total.value += part.value << 4
