@@ -55,7 +55,7 @@ def test_float_arithmetic_is_ieee():
     check(net, outputs, "elementwise", on=[HOST, "generic"])
 
 
-@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.uint16, np.int16])
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.uint16, np.int16, np.int32])
 def test_quantization_at_ties_and_extremes(dtype):
     net, limits = Net(), np.iinfo(dtype)
     ties = np.arange(-600, 601, dtype=F32) * F32(0.05)

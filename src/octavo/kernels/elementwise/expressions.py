@@ -113,7 +113,7 @@ def obstacle(root: Expr, target: Target) -> str:
         if F16 in dtypes:
             fine = expr.op == "cast" and F64 not in dtypes and target.has_fma
         elif expr.op == "quantize":
-            fine = dtypes[1] == F32 and expr.dtype.itemsize <= 2
+            fine = dtypes[1] == F32 and expr.dtype.itemsize <= 4
         elif expr.op in ("div", "mod", "fmod") and expr.dtype.kind != "f":
             fine = _is_positive(expr.arguments[1])
         elif expr.op in _INTEGERS:
@@ -161,6 +161,12 @@ def prepare(root: Expr) -> Expr:
                     return Expr("fma", F32, (*x.arguments, other))
         if expr.op == "div" and expr.dtype == F32 and _is_norm(*expr.arguments):
             return expr.arguments[0] * Expr("reciprocal", F32, expr.arguments[1:])
+        if expr.op == "quantize" and expr.dtype.itemsize == 4:
+            # Only float64 holds the sum exactly. The cast saturates, but would make 0 of NaN.
+            x, zero_point = expr.arguments
+            shifted = Expr("rint", F32, (x,)).cast(F64) + zero_point.cast(F64)
+            lowest = literal(integer_limits(expr.dtype)[0], F64)
+            return Expr("at_least", F64, (shifted, lowest)).cast(expr.dtype)
         if expr.op == "quantize":
             # The bounds are arguments, so that they are computed outside the loops.
             x, zero_point = expr.arguments
