@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from octavo.compat.values import OrtDevice as OrtDevice
     from octavo.compat.values import OrtValue as OrtValue
     from octavo.converter.convert import convert_torch as convert_torch
+    from octavo.export.library import export_library as export_library
     from octavo.generation.generator import TextGenerator as TextGenerator
     from octavo.quantizer.quantize import quantize_model as quantize_model
     from octavo.quantizer.report.comparison import compare_models as compare_models
@@ -53,6 +54,7 @@ _TENSOR_NAMES = """
 # A module is imported when one of its names is first used, so that `import octavo` is quick.
 _EXPORTS = {
     "octavo.tensors": _TENSOR_NAMES.split(),
+    "octavo.export.library": ("export_library",),
     "octavo.generation.generator": ("TextGenerator",),
     "octavo.session.packing": ("pack",),
     "octavo.converter.convert": ("convert_torch",),

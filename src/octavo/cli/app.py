@@ -9,6 +9,7 @@ from octavo.cli.bench import bench
 from octavo.cli.chat import chat
 from octavo.cli.demo import demo
 from octavo.cli.execute import SETTINGS, execute
+from octavo.cli.export import export
 from octavo.cli.inspect import inspect
 from octavo.cli.pack import pack
 from octavo.cli.quantize import compare, quantize
@@ -32,6 +33,7 @@ app.command()(quantize)
 app.command()(compare)
 app.command()(pack)
 app.command()(warm)
+app.command()(export)
 
 
 def _show_version(wanted: bool) -> None:

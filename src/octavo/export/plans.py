@@ -1,0 +1,129 @@
+"""The plans that a library holds for a model. Every step of each must be native code."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from octavo.compiler.inference import Stage
+from octavo.engine.plan_cache import PlanCache, Types, compile_plan
+from octavo.engine.program import Program
+from octavo.errors import OctavoError, UnsupportedError
+from octavo.graph.assumptions import unguessed_symbol
+from octavo.graph.dims import Undecided, substitute, symbols_in
+from octavo.graph.nodes import TensorType
+from octavo.jit.targets.target import Target
+from octavo.runtime.plan import HostStep, Plan
+from octavo.runtime.table import plan_table
+from octavo.session.feeds import checked_inputs, input_types
+from octavo.session.sources import Loaded
+from octavo.session.synthetic_inputs import invent_feeds
+
+Feeds = Mapping[str, Any]
+
+
+class Planner:
+    """A library tries the plan for the declared shapes first, as a session does. Then come the
+    plans that a session makes for the samples, and last one that guesses nothing about sizes."""
+
+    def __init__(self, loaded: Loaded, samples: Iterable[Feeds]) -> None:
+        self._loaded, self._model = loaded, loaded.model
+        self._declared = input_types(self._model.inputs)
+        self.samples = [checked_inputs(sample, self._model.inputs) for sample in samples]
+        self._sampled: list[Types] = []
+        if self.samples:
+            program = self._program()
+            self._sampled = [program.select(inputs)[0].input_types for inputs in self.samples]
+
+    def plans(self, target: Target) -> list[Plan]:
+        plans: list[Plan] = []
+        for types, is_needed in self._candidates():
+            try:
+                stage, plan = compile_plan(self._model.graph, types, target)
+            except (OctavoError, Undecided) as error:
+                if not is_needed:
+                    continue
+                if isinstance(error, OctavoError):
+                    raise
+                raise _needs_sample(f"{error} must be known") from None
+            if any(_obstacles(stage, plan)) or stage.rest:
+                if is_needed:
+                    raise self._refusal(stage, plan)
+            elif not any(_is_same(plan, earlier) for earlier in plans):
+                plans.append(plan)
+        return plans
+
+    def _candidates(self) -> Iterator[tuple[Types, bool]]:
+        """Yield input types, and whether the library cannot do without their plan."""
+        for port, known in zip(self._model.inputs, self._declared, strict=True):
+            if known is None and not self.samples:
+                raise _needs_sample(f'input "{port.name}" has no declared rank')
+        declared = [known for known in self._declared if known]
+        is_declared = len(declared) == len(self._declared)
+        if is_declared:
+            yield declared, not self.samples
+        for types in dict.fromkeys(map(tuple, self._sampled)):
+            yield types, True
+        if is_declared and (general := _unguessed(declared)) != declared:
+            yield general, False
+
+    def _program(self) -> Program:
+        return Program(self._model.graph, self._declared, 1, plans=PlanCache(self._loaded.identity))
+
+    def _refusal(self, stage: Stage, plan: Plan) -> UnsupportedError:
+        """What follows a shape that depends on data is compiled only once a run has reached it."""
+        found, is_complete = dict.fromkeys(_obstacles(stage, plan)), stage.rest is None
+        with suppress(OctavoError):
+            if not is_complete:
+                program, ports = self._program(), self._model.inputs
+                for inputs in self.samples or [
+                    checked_inputs(invent_feeds(ports, {}, plan), ports)
+                ]:
+                    program.run(inputs)
+                found |= dict.fromkeys(_obstacles_in(program))
+                is_complete = True
+        causes = defaultdict(list)
+        for operator, cause in found:
+            causes[operator].append(cause)
+        listed = [f"{operator} ({'; '.join(causes[operator])})" for operator in sorted(causes)]
+        more = "" if is_complete else ", and perhaps others after them"
+        return UnsupportedError(
+            "the model cannot be exported, because these operators have no native code: "
+            f"{', '.join(listed) or 'the last ones'}{more}; "
+            "take them out of the model, or run it with InferenceSession"
+        )
+
+
+def _obstacles(stage: Stage, plan: Plan) -> Iterator[tuple[str, str]]:
+    """Yield each operator that needs Python, and why."""
+    for step in plan.steps:
+        if isinstance(step, HostStep):
+            yield plan.functions[step.function].op, step.summary.reason
+    for node in stage.dynamic:
+        yield node.op, "the shape or type of its result is known only from data"
+
+
+def _obstacles_in(program: Program) -> Iterator[tuple[str, str]]:
+    for variant in program.variants:
+        yield from _obstacles(variant.stage, variant.executor.plan)
+        for nested in variant.programs:
+            yield from _obstacles_in(nested)
+
+
+def _unguessed(types: Sequence[TensorType]) -> list[TensorType]:
+    names = {name for known in types for size in known.shape for name in symbols_in(size)}
+    renamed = {name: unguessed_symbol(name) for name in names}
+    return [
+        TensorType(known.dtype, tuple(substitute(size, renamed) for size in known.shape))
+        for known in types
+    ]
+
+
+def _is_same(plan: Plan, other: Plan) -> bool:
+    return plan.kernels() == other.kernels() and plan_table(plan) == plan_table(other)
+
+
+def _needs_sample(cause: str) -> UnsupportedError:
+    return UnsupportedError(f"{cause}, so export the model with sample inputs (--inputs)")
