@@ -1,6 +1,7 @@
 """Each program runs on ONNX Runtime and on octavo, and must see the same."""
 
 import copy
+import dataclasses
 import json
 import pickle
 import queue
@@ -264,6 +265,46 @@ def test_a_subclass_may_pickle_in_its_own_way():
             self.__init__(state["contents"])
 
     np.testing.assert_array_equal(copy.deepcopy(ByPath(ADD)).run(["neg"], {"x": X})[0], -X)
+
+
+def test_options_may_be_a_default_or_a_key(ort):
+    @dataclasses.dataclass
+    class Settings:
+        options: object = ort.SessionOptions()
+
+    assert len({Settings().options, Settings().options, ort.SessionOptions()}) == 2
+
+
+@pytest.mark.parametrize("form", ["path", "bytes", "with weights"])
+def test_the_optimized_model_opens_again(ort, form, tmp_path):
+    options, weights = ort.SessionOptions(), W
+    options.optimized_model_filepath = saved = str(tmp_path / "saved.onnx")
+    (path := tmp_path / "model.onnx").write_bytes(source := ADD)
+    if form == "with weights":
+        model, weights = onnx.load(path), 2 * W
+        onnx.external_data_helper.set_external_data(tensor := model.graph.initializer[0], "unused")
+        tensor.ClearField("raw_data")
+        value, source = ort.OrtValue.ortvalue_from_numpy(weights), model.SerializeToString()
+        options.add_external_initializers(["w"], [value])
+    ort.InferenceSession(path if form == "path" else source, options)
+    (total,) = onnxruntime.InferenceSession(saved).run(["sum"], {"x": X})
+    np.testing.assert_array_equal(total, X + weights)
+
+
+def test_an_optimized_model_that_cannot_be_written_is_a_warning(tmp_path):
+    options, path = octavo.SessionOptions(), tmp_path / "model.onnx"
+    options.optimized_model_filepath = str(tmp_path / "saved.ORT")
+    with pytest.warns(UserWarning, match=r"\.ort format"):
+        octavo.InferenceSession(ADD, options)
+    model = onnx.load_from_string(ADD)
+    onnx.save(model, path, save_as_external_data=True, location="weights", size_threshold=0)
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    for name in ("saved.onnx", "weights", "model.onnx"):
+        options.optimized_model_filepath = str(tmp_path / name)
+        with pytest.warns(UserWarning, match="external data"):
+            octavo.InferenceSession(path, options)
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+    assert len(before) == 2
 
 
 def test_set_seed(ort):

@@ -24,7 +24,7 @@ from octavo.compat.options import (
     RunOptions,
     SessionOptions,
     thread_count,
-    warn_of_unmet,
+    warn_of_other_providers,
 )
 from octavo.compat.ports import ModelMetadata, NodeArg, described, described_output
 from octavo.compat.switch import MODELS_VARIABLE, RECORD_VARIABLE, is_switched
@@ -88,7 +88,7 @@ class InferenceSession(Session):
             raise InvalidTypeError(f"InferenceSession has no argument {', '.join(unknown)}")
         elif options.graph_optimization_level == GraphOptimizationLevel.ORT_DISABLE_ALL:
             fuse = False
-        warn_of_unmet(options, providers)
+        warn_of_other_providers(providers)
         self._sess_options = options
         self._model_path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
         if options.enable_profiling:
@@ -199,7 +199,7 @@ class InferenceSession(Session):
         provider_options: Sequence[Mapping[Any, Any]] | None = None,
     ) -> None:
         """Warn about any provider but the CPU's, which stays in use."""
-        warn_of_unmet(SessionOptions(), providers)
+        warn_of_other_providers(providers)
 
     def disable_fallback(self) -> None:
         """Do nothing, since there is no other provider to fall back to."""
@@ -253,7 +253,8 @@ class InferenceSession(Session):
         if options.initializers:
             from octavo.compat.initializers import with_initializers
 
-            open_model(with_initializers(source, files, options.initializers), files=files)
+            source = with_initializers(source, files, options.initializers)
+            open_model(source, files=files)
         elif os.environ.get(RECORD_VARIABLE) or os.environ.get(MODELS_VARIABLE):
             from octavo.compat.recorded import quantized_for, sampler_for
 
@@ -262,6 +263,10 @@ class InferenceSession(Session):
             self._sampler = sampler_for(source, files)
         else:
             open_model(source, files=files)
+        if path := options.optimized_model_filepath:
+            from octavo.compat.model_copy import write_copy
+
+            write_copy(source, files, path, options.config_entries)
 
     def _run_watched(
         self,

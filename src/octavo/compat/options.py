@@ -42,7 +42,7 @@ class ExecutionOrder(IntEnum):
     MEMORY_EFFICIENT = 2
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class SessionOptions:
     """The first group of fields takes effect. The others tune parts of ONNX Runtime that octavo
     does not have, and change no result."""
@@ -53,6 +53,7 @@ class SessionOptions:
     initializers: dict[str, Array] = field(default_factory=dict)
     enable_profiling: bool = False
     profile_file_prefix: str = "onnxruntime_profile_"
+    optimized_model_filepath: str = ""
 
     inter_op_num_threads: int = 0
     execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
@@ -65,7 +66,6 @@ class SessionOptions:
     log_severity_level: int = -1
     log_verbosity_level: int = 0
     logid: str = ""
-    optimized_model_filepath: str = ""
     config_entries: dict[str, str] = field(default_factory=dict)
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
@@ -87,7 +87,7 @@ class SessionOptions:
         self.initializers.update(zip(names, map(np.asarray, values), strict=True))
 
     def add_provider(self, provider_name: str, provider_options: Any = None) -> None:
-        warn_of_unmet(SessionOptions(), [provider_name])
+        warn_of_other_providers([provider_name])
 
     def has_providers(self) -> bool:
         return False
@@ -163,15 +163,10 @@ def thread_count(threads: int | None, options: SessionOptions) -> int | None:
     return max(0, checked_integer(options.intra_op_num_threads, "intra_op_num_threads")) or None
 
 
-def warn_of_unmet(options: SessionOptions, providers: Providers | None) -> None:
-    """Warn about each request that the session will run without."""
-    listed = [providers] if isinstance(providers, str) else providers or ()
-    names = [provider if isinstance(provider, str) else provider[0] for provider in listed]
-    unmet = [f"{name} is not available; using {PROVIDER}" for name in names if name != PROVIDER]
-    if options.optimized_model_filepath:
-        unmet.append("optimized_model_filepath writes no file; `octavo.pack` saves a model")
-    for message in unmet:
-        warnings.warn(message, stacklevel=3)
+def warn_of_other_providers(providers: Providers | None) -> None:
+    for provider in [providers] if isinstance(providers, str) else providers or ():
+        if (name := provider if isinstance(provider, str) else provider[0]) != PROVIDER:
+            warnings.warn(f"{name} is not available; using {PROVIDER}", stacklevel=3)
 
 
 class _MissingEntryError(InvalidValueError, RuntimeError):
