@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from octavo.compiler.weights import pack_nibbles, pack_panels
+from octavo.dtypes.elements import element
 
 rng = np.random.default_rng(0)
 
@@ -17,11 +18,14 @@ def to_line(*parts):
     return contents + bytes(-len(contents) % 64)
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("float", "float32"), ("float16", "float16"), ("bfloat16", "bfloat16")]
+)
 @pytest.mark.parametrize("shape", [(1, 1), (37, 19), (96, 32)])
-def test_float_panels(shape):
-    matrix = rng.standard_normal(shape, np.float32)
+def test_float_panels(shape, name, dtype):
+    matrix = rng.standard_normal(shape).astype(element(dtype))
     panels = padded(matrix, 1, 16).reshape(shape[0], -1, 16).swapaxes(0, 1)
-    assert pack_panels(matrix, layout="float-panels").tobytes() == panels.tobytes()
+    assert pack_panels(matrix, layout=f"{name}-panels").tobytes() == panels.tobytes()
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8])

@@ -119,6 +119,18 @@ def narrow_weights(rng):
 
 
 @_register
+def half_weights(rng):
+    text = """g (float[T, 33] x) => (float[T, 21] y) {
+        first = Cast<to = 1>(w)
+        second = Cast<to = 1>(v)
+        h = MatMul(x, first)
+        y = Gemm<transB = 1>(h, second)
+    }"""
+    w, v = _floats(rng, 33, 18).astype(np.float16), _floats(rng, 21, 18).astype(ml_dtypes.bfloat16)
+    return model_of(text, w=w, v=v), {"x": _floats(rng, 4, 33)}
+
+
+@_register
 def decoder(rng):
     text = """g (float[B, T, 32] q, float[B, T, 16] k, float[B, 1, P, 16] past, int32[B] last,
                  int64[S] mask) => (float[B, T, 32] y, float[B, 1, S, 16] keys) {

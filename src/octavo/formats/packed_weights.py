@@ -65,12 +65,12 @@ class Packing(NamedTuple):
 
     def geometry(self) -> Any:
         from octavo.kernels.gemm.layouts.byte_panels import BytePanels
-        from octavo.kernels.gemm.layouts.float_panels import FloatPanels
+        from octavo.kernels.gemm.layouts.float_panels import FLOAT_LAYOUTS
         from octavo.kernels.gemm.layouts.nibble_panels import NibblePanels
 
         if self.layout == "nibble-panels":
             return NibblePanels(**self.fields)
-        panels = FloatPanels if self.layout == "float-panels" else BytePanels
+        panels = FLOAT_LAYOUTS.get(self.layout, BytePanels)
         return panels(*self.sources[0].types()[-1][1][-2:])
 
     def size(self) -> Any:
@@ -82,8 +82,8 @@ class Packing(NamedTuple):
         source, layout = self.sources[position], self.geometry()
         if self.layout == "nibble-panels":
             operand = (_nibble_weights, _nibble_scales)[position](layout, packed)
-        elif self.layout == "float-panels":
-            panels = packed.view(np.float32).reshape(-1, layout.k, 16)
+        elif self.layout != "byte-panels-2":
+            panels = packed.view(element(layout.element)).reshape(-1, layout.k, 16)
             operand = _matrices(layout, panels.swapaxes(1, 2))
         else:
             weights = packed.reshape(-1, self.size())[:, : layout.sums_at]

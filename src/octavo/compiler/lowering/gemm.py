@@ -93,7 +93,7 @@ class GemmOperands:
         source, (x, *_) = self._rows(positions, split), chain.anchor.operands
         sizes = typical(source.m), typical(n), typical(source.k)
         channels = typical(source.channels) if self.axes else None
-        problem = Problem(x.dtype, *sizes, self.weights.blocks, self.weights.quantizes, channels)
+        problem = self.weights.described(Problem(x.dtype, *sizes, image_channels=channels))
         kind = choose_microkernel(self.schedule.target, problem)
         weights, weight_zero_points = self.weights.packed(self.schedule, kind, split)
         zero_point = activation_zero_point(chain.anchor, self.zero_points, split)
@@ -131,6 +131,8 @@ def add_step(schedule: Schedule, kernel: Kernel, kind: str, drafts: Sequence[Dra
     elif problem.blocks:
         reason = schedule.float_reasons.get(node.name, "the model keeps activations in float")
         summary = {"arithmetic": f"float32 x int{problem.blocks.bits}", "reason": reason}
+    elif problem.narrow_weights:
+        summary["arithmetic"] = f"float32 x {problem.narrow_weights}"
     work, outputs = sum(x.multiply_adds() for x in drafts), (x.output for x in drafts)
     schedule.add(kernel, kind, *outputs, name=node.name, multiply_adds=work, **summary)
     for draft in drafts:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from octavo.compiler.lowering.maps import elementwise
 from octavo.compiler.lowering.schedule import NoKernel, Schedule
 from octavo.compiler.lowering.weight_only import packed_blocks, packed_dequantized
+from octavo.compiler.passes.narrow_constants import before_widening
 from octavo.compiler.weights import packing
 from octavo.dtypes.elements import name_of
 from octavo.graph.dims import Shape, Size, round_up
@@ -18,7 +20,7 @@ from octavo.jit.indices import planned
 from octavo.jit.values import F32, I32, LANES, U8
 from octavo.kernels.access import Access
 from octavo.kernels.gemm.layouts.nibble_panels import NibblePanels
-from octavo.kernels.gemm.microkernel import Microkernel
+from octavo.kernels.gemm.microkernel import Microkernel, Problem
 from octavo.ops.core.build import call
 from octavo.ops.microsoft.blocks import quantizes_activations
 from octavo.runtime.buffers import View, merge_axes
@@ -34,6 +36,17 @@ class Weights:
     zero_points: View | None = None
     blocks: NibblePanels | None = None
     quantizes: bool = False
+
+    @cached_property
+    def _narrow(self) -> Value | None:
+        return before_widening(self.matrices) if isinstance(self.matrices, Value) else None
+
+    def described(self, problem: Problem) -> Problem:
+        """Add to a problem how these weights are stored."""
+        narrow = name_of(self._narrow.dtype) if self._narrow else ""
+        return replace(
+            problem, blocks=self.blocks, quantizes_activations=self.quantizes, narrow_weights=narrow
+        )
 
     def packed(
         self, schedule: Schedule, microkernel: type[Microkernel], batch_axes: int
@@ -51,7 +64,7 @@ class Weights:
 
     def _panels(self, schedule: Schedule, microkernel: type[Microkernel]) -> View:
         """A constant is packed once, ahead of any run."""
-        matrices = self.matrices
+        matrices = self._narrow or self.matrices
         if isinstance(matrices, Value) and matrices.is_constant:
             if not self.blocks:
                 matrices = call("octavo.PackPanels", matrices, layout=microkernel.layout.name)

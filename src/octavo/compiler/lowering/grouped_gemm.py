@@ -35,7 +35,7 @@ def grouped_product(schedule: Schedule, node: Node) -> None:
     weights = _quantized(node, k) if node.input(3) else None
     weights = weights or Weights(transpose(matrices, (0, 2, 1)), (experts,))
     rows = max(1, typical(tokens * slots) // typical(experts))
-    problem = Problem(F32, rows, typical(n), k, weights.blocks, weights.quantizes)
+    problem = weights.described(Problem(F32, rows, typical(n), k))
     kind = choose_microkernel(schedule.target, problem)
     panels, _ = weights.packed(schedule, kind, 1)
     if weights.blocks:
@@ -59,7 +59,8 @@ def grouped_product(schedule: Schedule, node: Node) -> None:
     sizes = k, multiple_at_run_time(n, LANES), microkernel.compiled_n(n)
     tiles = tile, microkernel.gemv_tile() or tile
     activations = "int8" if weights.quantizes else "float32"
-    arithmetic = f"{activations} x {f'int{weights.blocks.bits}' if weights.blocks else 'float32'}"
+    stored = f"int{weights.blocks.bits}" if weights.blocks else problem.narrow_weights or "float32"
+    arithmetic = f"{activations} x {stored}"
     kernel = GroupedGemm(groups, next(ends), next(ends), *sizes, microkernel, tiles)
     work = product(result.shape) * k
     schedule.add(kernel, "matmul", output, multiply_adds=work, arithmetic=arithmetic)

@@ -14,6 +14,7 @@ from octavo.compiler.passes.kernel_fusion import (
 )
 from octavo.compiler.passes.late_reshapes import LateReshapes
 from octavo.compiler.passes.merging import merge_maps
+from octavo.compiler.passes.narrow_constants import gather_before_widening
 from octavo.compiler.passes.pool_indices import find_pool_indices
 from octavo.compiler.passes.quantized_movement import move_in_integers
 from octavo.compiler.passes.row_results import join_row_maps
@@ -33,6 +34,7 @@ def optimize(graph: Graph, target: Target) -> dict[str, str]:
     for rule in (
         dequantize_cast_weights,
         move_in_integers,
+        gather_before_widening,
         absorb_row_zero_points,
         multiply_blocks,
         sort_groups,

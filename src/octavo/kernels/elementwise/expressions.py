@@ -8,11 +8,11 @@ from functools import partial
 
 import numpy as np
 
-from octavo.dtypes.elements import Element, integer_limits, is_integer
+from octavo.dtypes.elements import Element, integer_limits, is_integer, name_of
 from octavo.graph.expression import Expr, literal, transform, walk
 from octavo.graph.memoizing import memoized
 from octavo.graph.primitives import ROW_REDUCTIONS
-from octavo.jit import angles, math, wide_math
+from octavo.jit import angles, math, narrow_floats, wide_math
 from octavo.jit.builder import Builder
 from octavo.jit.targets.target import Target
 from octavo.jit.values import F16, F32, F64, I8, I32, LANES, Vec
@@ -106,6 +106,8 @@ def obstacle(root: Expr, target: Target) -> str:
         dtypes = [expr.dtype, *(argument.dtype for argument in expr.arguments)]
         if expr.op in ("operand", "cast") and _is_sub_byte(dtypes[-1]):
             dtypes[-1] = I8  # It is widened as soon as it is loaded.
+        if expr.op != "literal" and F64 not in dtypes:  # They compute in float32.
+            dtypes = [F16 if name_of(d) == "bfloat16" else d for d in dtypes]
         if odd := [d for d in dtypes if d.kind not in "biu" and d not in (F16, F32, F64)]:
             return f"kernels do not compute in {odd[0]}"
         if expr.op in ("operand", "literal"):
@@ -246,6 +248,10 @@ def _cast(x: Vec, dtype: Element) -> Vec:
     if _is_sub_byte(x.dtype):
         low, high = integer_limits(x.dtype)
         x = ((x.view(I8) - low) & (high - low)) + low
+    if name_of(x.dtype) == "bfloat16":
+        x = narrow_floats.from_bfloat16(x)
+    if name_of(dtype) == "bfloat16":
+        return narrow_floats.to_bfloat16(x.cast(F32)).view(dtype)
     if x.dtype.kind != "f" or dtype.kind not in "iu":
         return x.cast(dtype)
     x = x.cast(F32) if x.dtype == F16 else x

@@ -44,6 +44,8 @@ class Problem:
     quantizes_activations: bool = False
     # The channels of the image, if the rows are windows of one.
     image_channels: int | None = None
+    # "float16" or "bfloat16", if float32 weights are stored as that.
+    narrow_weights: str = ""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from octavo.graph.dims import Index, product
 from octavo.jit.indices import unravel
 from octavo.kernels.access import Access, StagedPointer, emitted, load_span
 from octavo.kernels.gemm.layouts.byte_panels import BytePanels
-from octavo.kernels.gemm.layouts.float_panels import FloatPanels
+from octavo.kernels.gemm.layouts.float_panels import FLOAT_LAYOUTS, FloatPanels
 from octavo.runtime.kernel import Job, Kernel
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 # The layouts that a plain matrix can be packed in, by their names in files.
 MatrixLayout: TypeAlias = FloatPanels | BytePanels
-MATRIX_LAYOUTS: dict[str, type[MatrixLayout]] = {x.name: x for x in (FloatPanels, BytePanels)}
+MATRIX_LAYOUTS: dict[str, type[MatrixLayout]] = {**FLOAT_LAYOUTS, BytePanels.name: BytePanels}
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,11 @@ from octavo.kernels.gemm.microkernels.avx2.acc16 import Acc16Microkernel
 from octavo.kernels.gemm.microkernels.avx2.q4_pairs import Q4PairsMicrokernel
 from octavo.kernels.gemm.microkernels.avx2.widened import WidenedMicrokernel
 from octavo.kernels.gemm.microkernels.dot_i8 import DotMicrokernel
-from octavo.kernels.gemm.microkernels.f32 import FloatMicrokernel
+from octavo.kernels.gemm.microkernels.f32 import (
+    BFloat16Microkernel,
+    Float16Microkernel,
+    FloatMicrokernel,
+)
 from octavo.kernels.gemm.microkernels.mmla import MmlaMicrokernel, Q4MmlaMicrokernel
 from octavo.kernels.gemm.microkernels.q4 import Q4DotMicrokernel
 from octavo.kernels.gemm.microkernels.weight_only import WeightOnlyMicrokernel
@@ -22,6 +26,8 @@ MICROKERNELS: tuple[type[Microkernel], ...] = (
     Q4PairsMicrokernel,
     WeightOnlyMicrokernel,
     FloatMicrokernel,
+    Float16Microkernel,
+    BFloat16Microkernel,
 )
 
 

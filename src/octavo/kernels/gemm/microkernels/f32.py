@@ -4,12 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from octavo.jit.math import fma
 from octavo.jit.memory import Pointer, Variable
 from octavo.jit.targets.target import Target
 from octavo.jit.values import F32, LANES, Index, Vec
-from octavo.kernels.gemm.layouts.float_panels import FloatPanels
+from octavo.kernels.gemm.layouts.float_panels import (
+    BFloat16Panels,
+    Float16Panels,
+    FloatPanels,
+    load_row,
+)
 from octavo.kernels.gemm.microkernel import (
     Accumulators,
     Block,
@@ -29,11 +35,12 @@ def multiply_add(total: Vec, x: Vec, w: Vec) -> Vec:
 @dataclass(frozen=True)
 class FloatMicrokernel(Microkernel):
     accumulator = F32
-    layout = FloatPanels
+    layout: ClassVar[type[FloatPanels]] = FloatPanels
 
     @classmethod
     def supports(cls, target: Target, problem: Problem) -> bool:
-        return problem.activations == F32 and problem.blocks is None
+        stored = problem.narrow_weights or "float32"
+        return problem.activations == F32 and not problem.blocks and stored == cls.layout.element
 
     def row_bytes(self, k: Index) -> Index:
         # An odd number of cache lines, so that a tile's rows do not compete for the same sets.
@@ -50,9 +57,10 @@ class FloatMicrokernel(Microkernel):
         return block.b.constant(0, F32)
 
     def panels(self, block: Block, column: Index) -> tuple[list[Pointer], Prefetcher]:
-        size = FloatPanels(block.k, block.n).panel_bytes
+        size, held = self.layout(block.k, block.n).panel_bytes, self.layout.held
         panels = [self.weights.at() + number * size for number in block.panel_numbers(column)]
-        return [p.view(F32) for p in panels], Prefetcher(block, panels, size, 64)
+        prefetcher = Prefetcher(block, panels, size, LANES * held.itemsize)
+        return [panel.view(held) for panel in panels], prefetcher
 
     def multiplier(self, block: Block, column: Index) -> Callable[[Index, int], None]:
         b = block.b
@@ -78,6 +86,18 @@ class FloatMicrokernel(Microkernel):
         _add_products([row], panels, k, [accumulators], prefetcher)
 
 
+@dataclass(frozen=True)
+class Float16Microkernel(FloatMicrokernel):
+    """Widens each vector of weights as it loads it, which gives the bits of float32 weights."""
+
+    layout = Float16Panels
+
+
+@dataclass(frozen=True)
+class BFloat16Microkernel(FloatMicrokernel):
+    layout = BFloat16Panels
+
+
 def _add_products(
     rows: Sequence[Pointer],
     panels: Sequence[Pointer],
@@ -89,7 +109,7 @@ def _add_products(
 
     def weights(i: Index) -> list[Vec]:
         prefetch()
-        return [(panel + i * LANES).load(LANES) for panel in panels]
+        return [load_row(panel, i) for panel in panels]
 
     steps = rows[0].b.range(k)
     accumulate(steps, accumulators, weights, lambda i, row: rows[row][i].splat(), multiply_add)
