@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from octavo.runtime.limits import default_threads, physical_memory
+from octavo.runtime.limits import cache_bytes, default_threads, physical_memory
 
 
 def machine(root, groups, files):
@@ -36,3 +36,13 @@ def test_version_1(tmp_path):
 
 def test_no_cgroups(tmp_path):
     assert default_threads(tmp_path) == 64 and physical_memory(tmp_path) > 10**8
+
+
+def test_threads_divide_the_cache_that_they_share(tmp_path):
+    caches = [("1", "48K", "0,1"), ("2", "2048K", "00000001,00000001"), ("3", "32768K", "f,f")]
+    for number, texts in enumerate(caches):
+        folder = tmp_path / f"host/sys/devices/system/cpu/cpu0/cache/index{number}"
+        folder.mkdir(parents=True)
+        for name, text in zip(("level", "size", "shared_cpu_map"), texts, strict=True):
+            (folder / name).write_text(f"{text}\n")
+    assert (cache_bytes(tmp_path / "host"), cache_bytes(tmp_path)) == (2**20, 0)

@@ -13,6 +13,7 @@ from octavo.runtime.assembly import Step, assemble
 from octavo.runtime.buffers import View
 from octavo.runtime.executor import Executor
 from octavo.runtime.kernel import Kernel
+from octavo.runtime.pool import Pool
 
 STEPS = 40
 
@@ -51,13 +52,52 @@ def chain(threads):
     return run
 
 
-@pytest.mark.parametrize("threads", [1, 2, 3, 8])
+@pytest.mark.parametrize("threads", [1, 2, 3, 8, 19])
 def test_any_number_of_tasks(threads):
     run = chain(threads)
     for length in [*range(20), 1000, 5001] * 5:
         run(length)
 
 
-def test_callers_share_one_pool():
-    with ThreadPoolExecutor(4) as callers:
-        list(callers.map(chain(2), range(1, 600, 3)))
+@pytest.mark.parametrize(("threads", "count"), [(2, 4), (11, 3), (40, 20)])
+def test_callers_share_one_pool(threads, count):
+    with ThreadPoolExecutor(count) as callers:
+        list(callers.map(chain(threads), range(1, 600, 3)))
+
+
+def test_a_run_needs_none_of_its_workers(monkeypatch):
+    monkeypatch.setattr(Pool, "wake", lambda self: None)
+    chain(37)(1000)
+
+
+@dataclass(frozen=True)
+class Meet(Kernel):
+    """Each of two tasks waits, for at most some seconds, until four have arrived."""
+
+    arrivals: object
+    output: object
+
+    def tasks(self):
+        return 2
+
+    def cycles(self):
+        return 10**6
+
+    def emit(self, b, job):
+        for task in job.tasks():
+            self.arrivals.atomic("add", b.index(1))
+            polls = b.variable(0)
+            with b.loop() as proceed_if:
+                self.output[task] = self.arrivals.acquire()
+                polls.value += 1
+                proceed_if((self.output[task] < 4) & (polls.value < 10**10))
+
+
+def test_concurrent_runs_each_get_a_worker():
+    arrivals, output = View.dense(I64, (1,), kind="input"), View.dense(I64, (2,), kind="output")
+    step = Step(Meet(arrivals.address, output.address))
+    executor = Executor(assemble([step], [arrivals], [output], [], targets.current()), [], [], 4)
+    shared = [np.zeros(1, I64)]
+    with ThreadPoolExecutor(2) as callers:
+        runs = [callers.submit(executor.run, executor.bind(((1,),)), shared) for _ in range(2)]
+    assert [run.result()[0].tolist() for run in runs] == [[4, 4], [4, 4]]

@@ -135,6 +135,12 @@ class Pointer:
         text = f"atomicrmw {operation} ptr {self.ir}, {value.typed} acq_rel"
         return value.like(self.b.emit(text))
 
+    def compare_and_swap(self, expected: Vec, value: Vec) -> Vec:
+        """Store a value if the expected one is there, and return what was there before."""
+        operands = f"ptr {self.ir}, {expected.typed}, {value.typed}"
+        pair = self.b.emit(f"cmpxchg {operands} acq_rel acquire")
+        return value.like(self.b.emit(f"extractvalue {{{value.type}, i1}} {pair}, 0"))
+
 
 def _maskable(lanes: int) -> int:
     """Round up to a power of two. LLVM builds any other mask a bit at a time."""

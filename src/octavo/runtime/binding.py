@@ -16,7 +16,7 @@ import numpy as np
 from octavo.dtypes.elements import Array, Element, element
 from octavo.errors import TooLargeError
 from octavo.runtime import frame
-from octavo.runtime.limits import physical_memory
+from octavo.runtime.limits import cache_bytes, physical_memory
 from octavo.runtime.plan import Plan
 from octavo.runtime.pool import native, pool_of
 from octavo.runtime.table import plan_table
@@ -74,7 +74,7 @@ class Bindings(dict[Shapes, Binding | None]):
 
     def shape_words(self, shapes: Iterable[Sequence[int]]) -> array[int]:
         words: list[int] = []
-        for shape in (*shapes, (self._threads, 0, 0)):
+        for shape in (*shapes, (self._threads, cache_bytes(), 0, 0)):
             words.append(len(shape))
             words += shape
         return array("q", words)

@@ -88,7 +88,7 @@ class _Run:
             with b.when(step[t.STEP_KIND].equals(t.KERNEL)):
                 tasks, cycles = sizes[step[t.STEP_TASKS]], sizes[step[t.STEP_CYCLES]]
                 self.refuse_if((tasks >= _MOST_TASKS) | (cycles >= _MOST_CYCLES), f.STEP_TOO_LONG)
-                shared_cycles.value += (cycles >= f.SHARED_CYCLES).select(cycles, 0)
+                shared_cycles.value += (cycles >= 2 * f.CYCLES_PER_THREAD).select(cycles, 0)
         threads = Pointer.at(self.words[f.QUEUE], I64)[f.THREADS]
         self.words[f.SHARED] = b.index((shared_cycles.value >= _CYCLES_TO_WAKE) & (threads > 1))
 

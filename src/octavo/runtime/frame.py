@@ -5,6 +5,8 @@ status. After the words below, a frame has the address of each constant, each in
 A kernel's pointer argument is one of the frame's words plus an offset from the table of sizes.
 """
 
+from typing import Any
+
 # What the caller gives: the plan's table, the address of each of its kernels, room for its sizes,
 # and the working memory with its length in bytes.
 TABLE, CODE, SIZES, ARENA, ARENA_BYTES = range(5)
@@ -32,15 +34,22 @@ FRAME_HEADER = 24
 DONE, PAUSED, HOST_STEP, BAD_INDEX, CANCELLED = range(5)
 NEEDS_MEMORY, SHAPES_DO_NOT_FIT, SIZES_OVERFLOW, STEP_TOO_LONG = range(5, 9)
 
-# The job queue, where a run posts each step for the threads that share it. Words that different
-# threads write are 128 bytes apart, since caches fetch lines in pairs.
+# The job queue, where runs post their steps; `scheduler` says how. Words that different threads
+# write are 128 bytes apart, since caches fetch lines in pairs.
 LINE = 16
 THREADS, YIELD, CLOSED = range(3)
-ACTIVE, EXPECTED = LINE, LINE + 1
-FINISHED = 2 * LINE
-SHARES = 3 * LINE
-# Each thread's share has all that it needs to start, so that it waits for only one line.
-TASKS, POSTED, STEP, FRAME = range(4)
+# How many runs are using the queue, and a bit for each channel that one has taken.
+ACTIVE, TAKEN = LINE, LINE + 1
+QUEUE_HEADER = 2 * LINE
+# The channels follow. Each has these lines for every group of threads, the last for each thread.
+CHANNELS, GROUP = 16, 8
+POST, FINISHED, SHARES = 0, LINE, 2 * LINE
+GROUP_WORDS = SHARES + GROUP * LINE
 
-# A step shorter than this is over before another thread could have helped.
-SHARED_CYCLES = 6000
+# With less of a step than this to do, a thread would not repay the moving of its data.
+CYCLES_PER_THREAD = 3000
+
+
+def queue_words(threads: Any) -> Any:
+    """Return the length of a job queue. It starts as zeros, but for `THREADS` and `YIELD`."""
+    return QUEUE_HEADER + (threads + (GROUP - 1)) // GROUP * (CHANNELS * GROUP_WORDS)

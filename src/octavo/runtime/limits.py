@@ -1,4 +1,4 @@
-"""How much memory and how many cores this process may use."""
+"""How much memory and cache and how many cores this process may use."""
 
 import math
 import os
@@ -25,6 +25,18 @@ def physical_memory(root: Path = Path("/")) -> int:
     return min(
         [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *(n for (n,) in settings)]
     )
+
+
+@cache
+def cache_bytes(root: Path = Path("/")) -> int:
+    """Return one thread's part of the second-level cache, or 0 if the system does not say."""
+    with suppress(OSError, ValueError, ZeroDivisionError):
+        for folder in root.glob("sys/devices/system/cpu/cpu0/cache/index*"):
+            if int((folder / "level").read_text()) == 2:
+                kilobytes = int((folder / "size").read_text().strip().removesuffix("K"))
+                sharers = int((folder / "shared_cpu_map").read_text().replace(",", ""), 16)
+                return 1024 * kilobytes // sharers.bit_count()
+    return 0
 
 
 def _cgroup_settings(root: Path, version_1: list[str], version_2: list[str]) -> Iterator[list[int]]:

@@ -14,10 +14,11 @@ from octavo.graph.dims import symbol
 from octavo.runtime.sizes import SizeProgram
 
 # The symbols that a run's caller sets, beside those of the inputs' shapes: the number of threads,
-# and the unused capacity of the KV caches that come in and of those that go out, in rows.
-THREADS = symbol("thread count")
+# each one's second-level cache or 0 if that is not known, and the unused capacity of the KV caches
+# that come in and of those that go out, in rows. The first two decide only how work is divided.
+THREADS, CACHE_BYTES = symbol("thread count"), symbol("cache bytes")
 SPARE_ROWS = (symbol("spare rows in"), symbol("spare rows out"))
-SETTINGS = (THREADS, *SPARE_ROWS)
+SETTINGS = (THREADS, CACHE_BYTES, *SPARE_ROWS)
 
 
 class Tensor(NamedTuple):

@@ -25,36 +25,44 @@ _pools: dict[int, Pool] = {}
 
 
 class Pool:
-    """`threads - 1` workers, which help whichever run has made the queue active.
+    """`threads - 1` workers, which the active runs share. With more runs than one, as many
+    workers sleep as keep the callers and the rest within `threads` cores.
 
-    `resting` has a function for each one that is asleep or not yet started, which rouses it.
+    `resting` has a function for each worker that is asleep or not yet started, which rouses it.
     """
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self._queue = aligned(8 * (frame.SHARES + threads * frame.LINE)).view(np.int64)
-        self.queue = self._queue.ctypes.data
+        self._memory = aligned(8 * frame.queue_words(threads))
+        self._queue, self.queue = self._memory.data.cast("q"), self._memory.ctypes.data
         self.reset()
 
     def reset(self) -> None:
         """Begin with no workers, as a forked process must."""
-        self._queue[:] = 0
-        self._queue[[frame.THREADS, frame.YIELD]] = self.threads, _yield_function()
+        self._memory[:] = 0
+        self._queue[frame.THREADS], self._queue[frame.YIELD] = self.threads, _yield_function()
         self._workers: list[threading.Thread] = []
-        self.resting: list[Callable[[], None]] = [
-            partial(self._start, number) for number in range(1, self.threads)
-        ]
+        self.resting: dict[int, Callable[[], None]] = {
+            number: partial(self._start, number) for number in range(1, self.threads)
+        }
 
     def wake(self) -> None:
-        with suppress(IndexError):  # Other callers may be waking them too.
-            while self.resting:
-                self.resting.pop()()
+        """Rouse a worker for a run that is about to start. That one rouses the others."""
+        for number in range(1, self.threads - self._queue[frame.ACTIVE]):
+            if self._rouse(number):
+                return
 
     def close(self) -> None:
         self._queue[frame.CLOSED] = 1
-        self.wake()
+        for number in range(1, self.threads):
+            self._rouse(number)
         for worker in filter(threading.Thread.is_alive, self._workers):
             worker.join(timeout=1)
+
+    def _rouse(self, number: int) -> bool:
+        if rouse := self.resting.pop(number, None):
+            rouse()
+        return rouse is not None
 
     def _start(self, number: int) -> None:
         if self._queue[frame.CLOSED]:
@@ -68,11 +76,13 @@ class Pool:
         work, queue, alarm = native("octavo_work"), self._queue, threading.Lock()
         alarm.acquire()
         while not queue[frame.CLOSED]:
+            for other in range(number + 1, self.threads + 1 - max(1, queue[frame.ACTIVE])):
+                self._rouse(other)
             work(ctypes.c_void_p(self.queue), number)
-            self.resting.append(alarm.release)
+            self.resting[number] = alarm.release
             # A run or the closing may have begun as this thread left, and not seen it asleep.
-            if queue[frame.ACTIVE] or queue[frame.CLOSED]:
-                self.wake()
+            if queue[frame.CLOSED] or 0 < queue[frame.ACTIVE] <= self.threads - number:
+                self._rouse(number)
             alarm.acquire()
 
 

@@ -9,7 +9,7 @@ from octavo.export.glue.language import Function, Glue, Status
 from octavo.export.glue.records import MappedFile, Model, Program, Worker, Workspace, library_of
 from octavo.export.glue.systems import LOCK_WORDS
 from octavo.export.glue.tensors import ALIGNMENT, aligned
-from octavo.export.glue.workers import is_forked, queue_words, start_workers, stop_workers
+from octavo.export.glue.workers import is_forked, start_workers, stop_workers
 from octavo.jit.values import I64, Index, Vec
 from octavo.runtime import frame
 
@@ -23,7 +23,7 @@ def new_model(b: Glue, program: Program, threads: Index) -> Model:
 @Function
 def _new_model(b: Glue, program: Program, threads: Vec) -> Vec:
     records = len(MappedFile.FIELDS), threads * len(Worker.FIELDS)
-    sizes = (len(Model.FIELDS), LOCK_WORDS, LOCK_WORDS, queue_words(threads), *records)
+    sizes = (len(Model.FIELDS), LOCK_WORDS, LOCK_WORDS, frame.queue_words(threads), *records)
     first, *parts = _zeroed_parts(b, sizes)
     model = Model(first)
     model.lock, model.alarm, model.queue, model.mapping, model.workers = parts

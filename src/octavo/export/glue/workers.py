@@ -4,12 +4,8 @@ from __future__ import annotations
 
 from octavo.export.glue.language import Function, Glue
 from octavo.export.glue.records import Model, Worker
-from octavo.jit.values import Index, Vec
+from octavo.jit.values import Vec
 from octavo.runtime import frame
-
-
-def queue_words(threads: Index) -> Index:
-    return frame.SHARES + threads * frame.LINE
 
 
 def start_workers(b: Glue, model: Model) -> None:

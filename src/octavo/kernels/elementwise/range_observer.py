@@ -1,5 +1,7 @@
 """A min/max observer: the range of the values that a kernel stores, for dynamic quantization."""
 
+from functools import reduce
+
 from octavo.jit.builder import Builder, Span
 from octavo.jit.values import F32, I32, LANES, Vec
 from octavo.kernels.access import StagedPointer, emitted
@@ -24,10 +26,13 @@ class RangeObserver:
             self._low.value = part.at_most(self._low.value)
 
     def publish(self) -> None:
-        """Merge into the zeroed result. Floats that are not negative order as their bits do."""
+        """Merge into the zeroed result. Floats that are not negative order as their bits do.
+        Few threads raise a bound, and the others only read its cache line, all at once."""
         if self._result is None:
             return
         for i, side in enumerate((self._high, self._low)):
             parts = [abs(side.value)[j : j + LANES] for j in range(0, side.value.lanes, LANES)]
-            for part in parts:
-                (self._result.view(I32) + i).atomic("max", part.reduce(Vec.at_least).view(I32))
+            bound = self._result.view(I32) + i
+            own = reduce(Vec.at_least, parts).reduce(Vec.at_least).view(I32)
+            with self._b.when(own > bound.acquire()):
+                bound.atomic("max", own)
