@@ -31,9 +31,10 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The pages of the docs that come from the tables of operators and of tensor operations.
+# The pages of the docs and the type stubs that come from the tables of operators and of tensor operations.
 tables: $(VENV)/.test
 	PYTHONPATH=tests $(BIN)/python -m support.tables
+	PYTHONPATH=tests $(BIN)/python -m support.stubs
 
 # Twelve real models, 3.5 GB in all. NAMES picks some; those that exist are kept.
 models: $(VENV)/.bench

@@ -116,7 +116,7 @@ def _converted(
         errors = dict(checked_errors(call, session, call.inputs, max_error))
         for name, found in checked_errors(call, session, other, max_error).items() if other else ():
             errors[name] = max(errors[name], found)
-        return model, {port.name: list(port.shape) for port in session.get_inputs()}, errors
+        return model, {port.name: list(port.shape or ()) for port in session.get_inputs()}, errors
 
 
 @contextmanager

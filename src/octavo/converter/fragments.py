@@ -152,7 +152,7 @@ def dynamic_linear(weight: Tensor, bias: Array | None, reduce_range: bool) -> Fr
         "zero": _number(0),
         "zero_byte": _number(0, np.uint8),
         "steps": _number(127 if reduce_range else 255),
-        "smallest_normal": _number(np.finfo(np.float32).tiny),
+        "smallest_normal": _number(float(np.finfo(np.float32).tiny)),
         "smallest_scale": _number(_SMALLEST_DYNAMIC_SCALE),
     }
     text = """

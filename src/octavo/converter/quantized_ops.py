@@ -150,7 +150,8 @@ class QuantizedOperators:
 
     def _dynamic_linear(self, x: Any, packed: Any, reduce_range: bool = False) -> Any:
         def fragment() -> Fragment:
-            return _linear_fragment(*packed.__getstate__()[0], reduce_range)
+            weight, bias = packed.__getstate__()[0]
+            return _linear_fragment(weight, bias, reduce_range)
 
         return self._apply_linear(self._once(packed, fragment), x)
 
@@ -180,7 +181,7 @@ class QuantizedOperators:
         sums = sums.scatter_add(0, bags.unsqueeze(1).expand_as(rows), rows)
         return sums[:-1] if include_last_offset else sums
 
-    def _recurrent(self, x: Any, first: Any, cells: Any, *options: Any, **_: Any) -> Any:
+    def _recurrent(self, x: Any, first: Any, cells: Any, *options: Any, **__: Any) -> Any:
         if not isinstance(cells[0], torch.ScriptObject):
             raise UnsupportedError("a PackedSequence cannot be converted; pass a padded tensor")
         *_, bidirectional, batch_first = options
@@ -216,7 +217,8 @@ class QuantizedOperators:
         if cell.startswith("quantized_rnn"):
             total = projected + self._dynamic_linear(state, packed_hh, True)
             return torch.relu(total) if "relu" in cell else torch.tanh(total)
-        hidden = self._once(packed_hh, lambda: _linear_fragment(*packed_hh.unpack(), True))
+        unpacked = partial(_linear_fragment, reduce_range=True)
+        hidden = self._once(packed_hh, lambda: unpacked(*packed_hh.unpack()))
         states = [state] if isinstance(state, torch.Tensor) else list(state)
         last = self._scan(projected.unsqueeze(0), hidden, states, False)[1:]
         return last if len(last) > 1 else last[0]

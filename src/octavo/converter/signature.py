@@ -129,7 +129,8 @@ def _key(part: Any) -> Any:
 
 def _positional_names(module: torch.nn.Module, count: int) -> list[str]:
     if isinstance(module, torch.jit.ScriptModule):
-        names = [argument.name for argument in module.forward.schema.arguments[1:]]
+        forward: Any = module.forward
+        names = [argument.name for argument in forward.schema.arguments[1:]]
     else:
         parameters = inspect.signature(module.forward).parameters.values()
         names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]

@@ -157,7 +157,7 @@ class _Traced(torch.nn.Module):
         self.floats = torch.nn.ParameterList(
             p for p in call.module.parameters() if not p.is_quantized
         )
-        self.forward = forward  # type: ignore[method-assign]
+        self.forward = forward
 
 
 def export(call: Call, outputs: list[str], axes: DynamicAxes) -> onnx.ModelProto:

@@ -31,7 +31,7 @@ def embedding_bag(schedule: Schedule, node: Node) -> None:
         count=indices.shape[0],
         offsets=Access.of(schedule.view(offsets)),
         edges=offsets.shape[0],
-        weights=weights and Access.of(schedule.view(weights)),
+        weights=Access.of(schedule.view(weights)) if weights else None,
         parameters=parameters,
         mode=node.attributes["mode"],
         bags=bags,

@@ -47,7 +47,7 @@ def resample(schedule: Schedule, chains: Sequence[Chain]) -> None:
         interleaved=interleaved,
         channels=multiple_at_run_time(channels, LANES) if interleaved else 1,
         source=Access.of(source),
-        zero_point=zero_point and schedule.view(zero_point).address,
+        zero_point=schedule.view(zero_point).address if zero_point else None,
         down=taps(node.operands[1], node.operands[2], height),
         across=taps(node.operands[3], node.operands[4], width),
         epilogue=Epilogue(tail.expression, tuple(operands), stored, tail.observed_range),

@@ -115,7 +115,9 @@ class Resample(Kernel):
         self, b: Builder, plane: list[Index], row: Index, spans: list[Span], staged: Pointer
     ) -> None:
         working = F32 if self.source.dtype == F32 else I32
-        zero_point = self.zero_point and emitted(self.zero_point)[0].cast(working).splat()
+        zero_point = None
+        if self.zero_point is not None:
+            zero_point = emitted(self.zero_point)[0].cast(working).splat()
         accumulators = [b.variable(b.constant(0, F32, LANES)) for _ in spans]
         for tap in b.range(self.down.count):
             position = self.down.positions.at(tap, row)[0].view(U32).cast(I64)

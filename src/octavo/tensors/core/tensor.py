@@ -17,11 +17,16 @@ from octavo.tensors.core.codec import decode
 from octavo.tensors.core.nibbles import Nibbles
 from octavo.tensors.core.storage import Storage
 
+if TYPE_CHECKING:
+    from octavo.tensors.core.methods import Methods
+else:
+    Methods = object
+
 F = TypeVar("F", bound=Callable[..., Any])
 _new = object.__new__
 
 
-class Tensor:
+class Tensor(Methods):
     """An array of any of Octavo's dtypes. Make one with `octavo.tensor`.
 
     `_data` is a NumPy array, or `Nibbles` for 4-bit types. A quantized tensor and its views share
@@ -35,18 +40,6 @@ class Tensor:
     _dtype: DType
     _quantization: Quantization | None
     _storage: Storage | None
-
-    if TYPE_CHECKING:
-
-        def __getattr__(self, method: str) -> Any: ...
-        def _attached(self, *operands: Any) -> Tensor: ...
-
-        __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _attached
-        __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _attached
-        __pow__ = __rpow__ = __matmul__ = __rmatmul__ = __and__ = __rand__ = _attached
-        __or__ = __ror__ = __xor__ = __rxor__ = __lshift__ = __rlshift__ = _attached
-        __rshift__ = __rrshift__ = __lt__ = __le__ = __gt__ = __ge__ = _attached
-        __neg__ = __pos__ = __abs__ = __invert__ = __getitem__ = __setitem__ = _attached
 
     def __init__(self, *_: object) -> None:
         raise InvalidTypeError("make a tensor with octavo.tensor(data, dtype)")

@@ -91,7 +91,7 @@ def _nearest(x: Tensor, sizes: Shape, factors: Factors, exact: bool) -> Layer:
         whole = tuple(size / length for length, size in zip(lengths, sizes, strict=True))
         return Layer(_resize, (("sizes", whole), ("factors", whole)), (), (1,), Kind.MOVEMENT)
     if x._data.strides[1] < x._data.strides[-1]:
-        pixels = np.ravel_multi_index(np.ix_(*positions), lengths)
+        pixels = np.asarray(np.ravel_multi_index(np.ix_(*positions), lengths))
         return Layer(_pixels_gathered, (("channels", channels),), (pixels,), (1,), Kind.MOVEMENT)
     is_bytes = x._dtype.bits <= 8 and x._dtype.working.kind in "iu"
     if len(sizes) == 2 and is_bytes and (x._quantization is None or x._quantization.axis is None):
