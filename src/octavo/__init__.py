@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from octavo.quantizer.report.comparison import compare_models as compare_models
     from octavo.session.packing import pack as pack
     from octavo.tensors import *  # noqa: F403
+    from octavo.tensors.interop.saving import load as load
+    from octavo.tensors.interop.saving import save as save
 
 __version__ = "0.1.0"
 
@@ -38,14 +40,14 @@ _TENSOR_NAMES = """
     float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu floor floor_divide fmod from_dlpack
     from_int_repr from_torch full full_like gather gcd gelu get_num_threads greater greater_equal
     hardswish int16 int32 int4 int64 int8 int_repr interpolate is_quantized isfinite isinf isnan
-    layer_norm lcm leaky_relu left_shift less less_equal linear load log log_softmax logical_and
+    layer_norm lcm leaky_relu left_shift less less_equal linear log log_softmax logical_and
     logical_not logical_or logical_xor matmul max max_pool2d maximum mean min minimum moveaxis mul
     multiply neg negative nonzero not_equal ones ones_like pad per_block_affine per_channel_affine
     per_channel_affine_float_qparams per_tensor_affine permute pow power prod promote_types
     q_per_channel_axis q_per_channel_scales q_per_channel_zero_points q_scale q_zero_point qint16
     qint32 qint4 qint8 quantize_linear quantize_per_block quantize_per_channel quantize_per_tensor
     quantize_per_tensor_dynamic quint16 quint4 quint8 relu remainder repeat reshape right_shift
-    roll round save scatter searchsorted set_num_threads sigmoid sign sin softmax sort
+    roll round scatter searchsorted set_num_threads sigmoid sign sin softmax sort
     space_to_depth split sqrt square squeeze stack std sub subtract sum swapaxes take
     take_along_axis tanh tensor tile to_torch topk transpose tril triu trunc uint16 uint32 uint4
     uint64 uint8 unique unsqueeze var where zeros zeros_like
@@ -55,6 +57,7 @@ _TENSOR_NAMES = """
 _EXPORTS = {
     "octavo.tensors": _TENSOR_NAMES.split(),
     "octavo.export.library": ("export_library",),
+    "octavo.tensors.interop.saving": ("load", "save"),
     "octavo.generation.generator": ("TextGenerator",),
     "octavo.session.packing": ("pack",),
     "octavo.converter.convert": ("convert_torch",),

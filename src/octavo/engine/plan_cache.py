@@ -43,10 +43,11 @@ class PlanCache:
     """The plans of one model's graphs: its own, its bodies and its later stages.
 
     `is_unsound` tells an error in the model's file from one that some input types brought about.
+    If it `owns_weights`, a program may replace them by their packed form.
     """
 
-    def __init__(self, identity: Identity) -> None:
-        self._identity = identity
+    def __init__(self, identity: Identity, *, owns_weights: bool = True) -> None:
+        self._identity, self.owns_weights = identity, owns_weights
         self.is_unsound = False
         self._numbers = {value: number for number, value in enumerate(identity.values)}
 

@@ -43,7 +43,7 @@ class Program:
     break what it assumed get a plan with a symbol for every axis, then one that guesses nothing
     about those symbols, or failing that, one for their sizes.
 
-    With `plans` the graph is part of a model that the program may change, by packing its weights.
+    With `plans` the graph is part of a model whose plans are kept in the user's cache.
     """
 
     def __init__(
@@ -182,7 +182,8 @@ class Variant:
             load_entry_point(program.target)
             load_address_writer(program.target)
             self.stage, plan = planner(program.graph, input_types, program.target)
-            constants = load_constants(plan.constants, program.constants, owned=bool(program.plans))
+            owned = program.plans is not None and program.plans.owns_weights
+            constants = load_constants(plan.constants, program.constants, owned=owned)
         functions = [_callable(node, nested) for node in plan.functions]
         self.executor = (KVCacheExecutor if plan.caches else Executor)(
             plan, constants, functions, program.threads

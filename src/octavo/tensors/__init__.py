@@ -12,7 +12,6 @@ from octavo.tensors.core.tensor import Tensor as Tensor
 from octavo.tensors.interop import printing
 from octavo.tensors.interop.protocols import *
 from octavo.tensors.interop.pytorch import *
-from octavo.tensors.interop.saving import *
 from octavo.tensors.ops import copying
 from octavo.tensors.ops.arithmetic import *
 from octavo.tensors.ops.creation import *

@@ -205,6 +205,21 @@ assert not {{"onnx", "ml_dtypes", "torch"}} & set(sys.modules)
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+def test_a_later_process_takes_its_plans_from_the_cache(tmp_path, monkeypatch):
+    """Weights that differ only in their values must not share a plan."""
+    monkeypatch.setenv("OCTAVO_CACHE_DIR", str(tmp_path))
+    script = """
+import sys, numpy as np, octavo as oc
+x = oc.quantize_per_tensor(np.ones((3, 8)), 0.5, 0, oc.quint8)
+for value, zero_point in (2, 0), (3, 1), (-100, 0):
+    w = oc.from_int_repr(np.full((20, 8), value, np.int8), 0.25, zero_point)
+    assert (oc.linear(x, w) == 2 * (value - zero_point)).all()
+print("octavo.compiler.pipeline" in sys.modules)
+"""
+    printed = [subprocess.check_output([sys.executable, "-c", script]).strip() for _ in range(2)]
+    assert printed == [b"True", b"False"]
+
+
 def test_pickles_of_the_first_release_load():
     loaded = pickle.loads(Path(__file__).with_name("version_1.pickle").read_bytes())
     x = np.linspace(-1, 1, 12).reshape(3, 4)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,9 +11,11 @@ import numpy as np
 
 from octavo.dtypes.elements import Array, Element
 from octavo.dtypes.quantization import Shape, checked_integer
+from octavo.errors import UnsupportedError
 from octavo.graph.nodes import Graph, TensorType, Value, untyped
 
 if TYPE_CHECKING:
+    from octavo.engine.plan_cache import PlanCache
     from octavo.engine.program import Program
 
 # Builds the result, or a list of them, from a value for each input, whose dtype and rank are known.
@@ -24,6 +27,8 @@ Types = tuple[tuple[Element, Shape], ...]
 
 # Shared plans outlive every tensor, so they keep no more working memory than this.
 _KEPT_BYTES = 1 << 20
+# A plan depends on its weights' values. Hashing more than this takes longer than planning again.
+_MOST_HASHED_ELEMENTS = 1 << 22
 
 
 class Plan(NamedTuple):
@@ -90,7 +95,26 @@ def compiled(
     inputs = [Value(f"input {i}", hint) for i, hint in enumerate(hints)]
     built = build(*inputs, **dict(attributes))
     graph = Graph(inputs, built if isinstance(built, list) else [built])
-    return Program(graph, hints, get_num_threads(), constants=constants)
+    return Program(graph, hints, get_num_threads(), constants=constants, plans=_plan_cache(graph))
+
+
+def _plan_cache(graph: Graph) -> PlanCache | None:
+    """With a plan from the user's cache, a process need not even import the compiler."""
+    from octavo.engine.plan_cache import PlanCache
+    from octavo.formats.graph_json import Encoder
+    from octavo.formats.octavo_file import identity_of
+
+    encoder = Encoder(np.ndarray.tolist)
+    try:
+        description = encoder.graph(graph), encoder.nodes
+    except UnsupportedError:  # An attribute is not one of Python's own types.
+        return None
+    constants = {str(number): v for number, v in enumerate(encoder.values) if v.is_constant}
+    if sum(math.prod(value.shape) for value in constants.values()) > _MOST_HASHED_ELEMENTS:
+        return None
+    arrays = {number: value.constant for number, value in constants.items()}
+    identity = identity_of([description, list(arrays)], arrays, encoder.values)
+    return PlanCache(identity, owns_weights=False)
 
 
 @cached_plans

@@ -25,8 +25,6 @@ from octavo.tensors.core.nibbles import Nibbles
 from octavo.tensors.core.tensor import Tensor, elements_of, make, stored, values_of
 from octavo.tensors.interop.state_dict import flattened
 
-__all__ = ["load", "save"]
-
 VERSION = 1
 _METADATA = "octavo.tensors"
 _PARAMETERS = ("__scales__.", "__zero_points__.")

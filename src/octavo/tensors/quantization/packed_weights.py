@@ -93,6 +93,8 @@ class Weights:
             return True
         self.stale_rows = np.union1d(rows, rows[:0] if self.stale_rows is None else self.stale_rows)
         self.patch = None
+        for program in self._programs.values():
+            program.plans = None  # The cache knows its plans by the weights as they were.
         return len(self.stale_rows) * REPACKED_SHARE <= data.shape[0]
 
     def parts(self) -> tuple[Value, Value, Value]:
