@@ -199,6 +199,27 @@ def test_a_model_that_differs_from_the_module_is_not_written(tmp_path):
     oc.convert_torch(module, torch.ones(2, 4), tmp_path / "m.onnx", dynamic_axes={}, max_error=0.6)
 
 
+class Chaotic(nn.Module):
+    """Any difference in rounding grows until the outputs have nothing in common."""
+
+    def __init__(self, fault):
+        super().__init__()
+        self.linear, self.fault = ao.quantize_dynamic(nn.Sequential(nn.Linear(32, 32))), fault
+
+    def forward(self, x):
+        for step in range(8):
+            x = torch.sin(8 * self.linear(x))
+            x = x * (1 + self.fault * (torch.jit.is_tracing() and step == 2))
+        return x
+
+
+def test_a_sensitive_model_is_checked_step_by_step(tmp_path):
+    x, path = torch.randn(4, 32), tmp_path / "m.onnx"
+    assert oc.convert_torch(Chaotic(1e-3), x, path, dynamic_axes={}).errors["output"] > 0.5
+    with pytest.raises(ValueError, match=r'"input of Linear call 4" differs'):
+        oc.convert_torch(Chaotic(0.5), x, path, dynamic_axes={})
+
+
 @pytest.mark.parametrize(
     ("arguments", "options", "message"),
     [

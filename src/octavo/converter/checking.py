@@ -1,41 +1,71 @@
-"""Hold a converted model to the module that it came from."""
+"""Hold a converted model to the module that it came from.
+
+A rounding that goes the other way changes all that follows it: in a dynamically quantized BERT, by
+a third. So where the outputs are far apart, the module is given the model's own input for each
+dynamically quantized Linear, and only what lies between two of those is compared.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from onnx import ModelProto, TensorProto, helper
 from torch.overrides import TorchFunctionMode
 
 from octavo.compat.inference import InferenceSession
 from octavo.converter.dynamo import widened
 from octavo.converter.signature import Call, Tensors
+from octavo.converter.tracing import STEP_OPERATORS, Steps, operator_name
 from octavo.dtypes.elements import Array
 from octavo.errors import InvalidValueError
 
-# A rounding that goes the other way changes all that follows it, and by more in a deeper model. So
-# the module is run again with this much relative noise before each quantization, and the converted
-# model may differ by a few times what that changed, or in any case by `_ALWAYS_ALLOWED`.
-_NOISE, _TIMES_THE_NOISE, _ALWAYS_ALLOWED = 1e-3, 3, 0.02
+ALWAYS_ALLOWED = 0.02
+# The module is also run with this much relative noise before each quantization, and the model may
+# differ from it by a few times what that changed.
+_NOISE, _TIMES_THE_NOISE = 1e-3, 3
+
+Arrays = dict[str, Array]
 
 
-class _Noisy(TorchFunctionMode):
-    def __init__(self) -> None:
+class _Guided(TorchFunctionMode):
+    """Runs the module, with the `given` inputs in place of those that it has for some steps."""
+
+    def __init__(self, given: Mapping[int, Array], noise: float) -> None:
         super().__init__()
+        self._given, self._noise, self._steps = given, noise, 0
         self._generator = torch.Generator().manual_seed(0)
+        self._replaced: Arrays = {}
+
+    def values(self, call: Call, inputs: Tensors) -> Arrays:
+        """Return the inputs that were replaced, and the outputs."""
+        inputs = [*map(self._perturbed, inputs)]
+        with self:
+            outputs = call(inputs)
+        return self._replaced | {name: _array(y) for name, y in outputs.items()}
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(function, "__name__", "")
+        name = operator_name(function)
+        if name in STEP_OPERATORS:
+            given = self._given.get(self._steps)
+            if given is not None:
+                self._replaced[_step_name(self._steps)] = _array(args[0]).copy()
+                args = (torch.tensor(given), *args[1:]) if given.shape == args[0].shape else args
+            self._steps += 1
         if args and (name.startswith("quantize") or "dynamic" in name):
-            args = (self.perturbed(args[0]), *args[1:])
+            args = (self._perturbed(args[0]), *args[1:])
         return function(*args, **(kwargs or {}))
 
-    def perturbed(self, x: Any) -> Any:
-        if not isinstance(x, torch.Tensor) or not x.is_floating_point():
+    def _perturbed(self, x: Any) -> Any:
+        if not (self._noise and isinstance(x, torch.Tensor) and x.is_floating_point()):
             return x
-        return x * (1 + _NOISE * torch.randn(x.shape, generator=self._generator)).to(x.dtype)
+        return x * (1 + self._noise * torch.randn(x.shape, generator=self._generator)).to(x.dtype)
+
+
+def _step_name(number: int) -> str:
+    return f"input of Linear call {number + 1}"
 
 
 def _array(x: torch.Tensor) -> Array:
@@ -53,30 +83,48 @@ def _relative_error(actual: Array, expected: Array) -> float:
     return float(error) if np.isfinite(error) else np.inf
 
 
-def checked_errors(
-    call: Call, session: InferenceSession, inputs: Tensors, max_error: float | None
-) -> Mapping[str, float]:
-    """Return the relative error of each output, or raise if one is too large."""
-    expected = {name: _array(y) for name, y in call(inputs).items()}
+def _errors(actual: Arrays, expected: Arrays) -> dict[str, float]:
+    return {
+        name: _relative_error(actual[name], wanted) if name in actual else np.inf
+        for name, wanted in expected.items()
+    }
+
+
+def _results(call: Call, session: InferenceSession, inputs: Tensors) -> Arrays:
     taken = {port.name for port in session.get_inputs()}
     feeds = {name: _array(x) for name, x in zip(call.names, inputs, strict=True) if name in taken}
-    results = zip(expected.items(), session.run(None, feeds), strict=True)
-    errors = {name: _relative_error(actual, wanted) for (name, wanted), actual in results}
-    allowed = dict.fromkeys(errors, _ALWAYS_ALLOWED if max_error is None else max_error)
-    if max_error is None and max(errors.values()) > _ALWAYS_ALLOWED:
-        noisy = _Noisy()
-        inputs = [*map(noisy.perturbed, inputs)]
-        with noisy:
-            shaken = call(inputs)
-        for name, y in shaken.items():
-            noise = _relative_error(_array(y), expected[name])
-            allowed[name] = max(_ALWAYS_ALLOWED, _TIMES_THE_NOISE * noise)
+    names = [port.name for port in session.get_outputs()]
+    return dict(zip(names, session.run(None, feeds), strict=True))
+
+
+def output_errors(call: Call, session: InferenceSession, inputs: Tensors) -> dict[str, float]:
+    expected = {name: _array(y) for name, y in call(inputs).items()}
+    return _errors(_results(call, session, inputs), expected)
+
+
+def check_by_step(call: Call, model: ModelProto, steps: Steps, examples: Sequence[Tensors]) -> None:
+    shown = ModelProto()
+    shown.CopyFrom(model)
+    for number, value in steps.items():
+        shown.graph.node.append(helper.make_node("Identity", [value], [_step_name(number)]))
+        port = helper.make_tensor_value_info(_step_name(number), TensorProto.FLOAT, None)
+        shown.graph.output.append(port)
+    with InferenceSession(shown) as session:
+        for inputs in examples:
+            actual = _results(call, session, inputs)
+            given = {number: actual[_step_name(number)] for number in steps}
+            expected, shaken = (_Guided(given, noise).values(call, inputs) for noise in (0, _NOISE))
+            noise = _errors(shaken, expected)
+            allowed = {name: max(ALWAYS_ALLOWED, _TIMES_THE_NOISE * n) for name, n in noise.items()}
+            require_within(_errors(actual, expected), allowed)
+
+
+def require_within(errors: Mapping[str, float], allowed: Mapping[str, float]) -> None:
     for name, error in errors.items():
         if error > allowed[name] or error == np.inf:
             raise InvalidValueError(
-                f'the converted model\'s output "{name}" differs from the module by {error:.1%}, '
+                f'the converted model\'s "{name}" differs from the module by {error:.1%}, '
                 f"where {allowed[name]:.1%} is allowed. If the module was quantized without "
                 "reduce_range and this processor lacks VNNI, PyTorch's own sums saturate and the "
                 "converted model is the exact one: pass max_error= to accept it"
             )
-    return errors

@@ -98,25 +98,35 @@ def _converted(
     import torch
 
     from octavo.converter import dynamo, torchscript
-    from octavo.converter.checking import checked_errors
+    from octavo.converter.checking import (
+        ALWAYS_ALLOWED,
+        check_by_step,
+        output_errors,
+        require_within,
+    )
 
     other = call.other_example(axes) if axes else None
     is_scripted = isinstance(call.module, torch.jit.ScriptModule)
     try:
         if is_scripted or torchscript.uses_quantized_tensors(call):
-            model = torchscript.export(call, outputs, axes)
+            model, steps = torchscript.export(call, outputs, axes)
         else:
-            model = dynamo.export(call, outputs, axes, other or call.inputs)
+            model, steps = dynamo.export(call, outputs, axes, other or call.inputs), {}
     except OctavoError:
         raise
     except Exception as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise UnsupportedError(f"PyTorch's exporter cannot export the module: {cause}") from error
+    examples = [call.inputs, other] if other else [call.inputs]
     with InferenceSession(model) as session:
-        errors = dict(checked_errors(call, session, call.inputs, max_error))
-        for name, found in checked_errors(call, session, other, max_error).items() if other else ():
-            errors[name] = max(errors[name], found)
-        return model, {port.name: list(port.shape or ()) for port in session.get_inputs()}, errors
+        inputs = {port.name: list(port.shape or ()) for port in session.get_inputs()}
+        found = [output_errors(call, session, example) for example in examples]
+    errors = {name: max(each.get(name, 0) for each in found) for name in outputs}
+    if max_error is not None:
+        require_within(errors, dict.fromkeys(errors, max_error))
+    elif max(errors.values()) > ALWAYS_ALLOWED:
+        check_by_step(call, model, steps, examples)
+    return model, inputs, errors
 
 
 @contextmanager

@@ -20,7 +20,14 @@ from torch.utils import _pytree as pytree
 from octavo.converter import fragments
 from octavo.converter.quantized_ops import QuantizedOperators
 from octavo.converter.signature import Call, DynamicAxes
-from octavo.converter.tracing import DOMAIN, Placeholders, untraced
+from octavo.converter.tracing import (
+    DOMAIN,
+    STEP_OPERATORS,
+    Placeholders,
+    Steps,
+    operator_name,
+    untraced,
+)
 from octavo.dtypes.dtype import as_dtype
 from octavo.errors import UnsupportedError
 from octavo.tensors import from_torch
@@ -35,11 +42,9 @@ def _is_quantized(x: Any) -> bool:
 
 
 def _is_quantized_operator(function: Any) -> bool:
-    return str(function).startswith("quantized.") or _name(function).startswith("quantized_")
-
-
-def _name(function: Any) -> str:
-    return getattr(function, "__name__", "").partition(".")[0]
+    return str(function).startswith("quantized.") or operator_name(function).startswith(
+        "quantized_"
+    )
 
 
 def uses_quantized_tensors(call: Call) -> bool:
@@ -62,11 +67,11 @@ def uses_quantized_tensors(call: Call) -> bool:
 class _Twins(TorchFunctionMode):
     def __init__(self, placeholders: Placeholders) -> None:
         super().__init__()
-        self._emit, self._operators = placeholders.emit, QuantizedOperators(placeholders)
+        self._placeholders, self._operators = placeholders, QuantizedOperators(placeholders)
         self._twins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, _name(function)
+        kwargs, name = kwargs or {}, operator_name(function)
         quantized = [x for x in pytree.tree_leaves((args, kwargs)) if _is_quantized(x)]
         is_operator = _is_quantized_operator(function)
         if name in _NO_TWIN:
@@ -80,6 +85,8 @@ class _Twins(TorchFunctionMode):
         if name.endswith("unpack") or name.startswith("q_"):
             return real
         relu = False
+        if name in STEP_OPERATORS:
+            self._placeholders.begin_step()
         if name in _CONVERSIONS:
             traced = float_args[0]
         elif is_operator:
@@ -121,7 +128,7 @@ class _Twins(TorchFunctionMode):
                 scales, zero_points, axis = np.array(scale), np.array(real.q_zero_point()), 1
         parameters = scales.astype(np.float32), zero_points.astype(integers)
         fragment = fragments.requantized(*parameters, axis, relu=relu)
-        twin = self._emit(fragment, lambda shape: [shape], traced)
+        twin = self._placeholders.emit(fragment, lambda shape: [shape], traced)
         self._twins[id(real)] = real, _holding(twin, real)
 
     def _paired(self, real: Any, traced: Any, relu: bool, is_placeholder: bool) -> Any:
@@ -160,7 +167,7 @@ class _Traced(torch.nn.Module):
         self.forward = forward
 
 
-def export(call: Call, outputs: list[str], axes: DynamicAxes) -> onnx.ModelProto:
+def export(call: Call, outputs: list[str], axes: DynamicAxes) -> tuple[onnx.ModelProto, Steps]:
     placeholders = Placeholders()
 
     def forward(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -188,5 +195,4 @@ def export(call: Call, outputs: list[str], axes: DynamicAxes) -> onnx.ModelProto
         dynamo=False,
     )
     model = onnx.load_from_string(contents.getvalue())
-    placeholders.replace_in(model)
-    return model
+    return model, placeholders.replace_in(model)

@@ -15,6 +15,13 @@ DOMAIN = "octavo.placeholder"
 
 # Gives the shape of each float32 output from that of the first input, in which None is unknown.
 Shapes = Callable[[list[Any]], Sequence[Sequence[int | None]]]
+# For the n-th call of a dynamically quantized Linear, the model's value that is its input.
+Steps = dict[int, str]
+STEP_OPERATORS = ("linear_dynamic", "linear_relu_dynamic")
+
+
+def operator_name(function: Any) -> str:
+    return getattr(function, "__name__", "").partition(".")[0]
 
 
 @contextmanager
@@ -32,6 +39,11 @@ class Placeholders:
 
     def __init__(self) -> None:
         self._fragments: list[Fragment] = []
+        self._steps: list[int] = []
+
+    def begin_step(self) -> None:
+        """Mark the next fragment as one at whose input the model is compared with the module."""
+        self._steps.append(len(self._fragments))
 
     def emit(self, fragment: Fragment, shapes: Shapes, *inputs: torch.Tensor) -> Any:
         """Trace a fragment, and return zeros that stand for its output or its tuple of outputs."""
@@ -60,12 +72,13 @@ class Placeholders:
             rank = inputs[0].ndim
         return Placeholder.apply(*inputs)  # type: ignore[no-untyped-call]
 
-    def replace_in(self, model: ModelProto) -> None:
-        splicer, nodes = Splicer(model.graph), []
+    def replace_in(self, model: ModelProto) -> Steps:
+        splicer, nodes, inputs = Splicer(model.graph), [], {}
         for node in model.graph.node:
             if node.domain == DOMAIN:
-                fragment = self._fragments[node.attribute[0].i]
-                nodes += splicer.nodes(fragment, node.input, node.output)
+                number = node.attribute[0].i
+                inputs[number] = next(iter(node.input), "")
+                nodes += splicer.nodes(self._fragments[number], node.input, node.output)
             else:
                 nodes.append(node)
         model.graph.ClearField("node")
@@ -73,3 +86,4 @@ class Placeholders:
         opsets = [opset for opset in model.opset_import if opset.domain != DOMAIN]
         model.ClearField("opset_import")
         model.opset_import.extend(opsets)
+        return {step: inputs[n] for step, n in enumerate(self._steps) if n in inputs}
