@@ -9,7 +9,7 @@ from support.random_graphs import RandomGraph
 from support.targets import EVERY_TARGET
 
 from octavo.engine.diagnostics.checking import check_steps
-from octavo.engine.diagnostics.origins import stored_by_step
+from octavo.engine.diagnostics.origins import Origins
 from octavo.errors import OctavoError
 from octavo.graph.nodes import TensorType
 from octavo.ops.core.interpreter import compute_values
@@ -40,9 +40,9 @@ def compare(graph, program, threaded, feeds):
     stored = dict(zip(graph.net.inputs, feeds, strict=True))
 
     def run(variant, binding, arrays):
-        looks = variant.executor.walk(binding, arrays)
-        for results, look in zip([[], *stored_by_step(variant)], looks, strict=True):
-            stored.update({result.value: look(result.tensor).copy() for result in results})
+        stops = variant.executor.walk(binding, arrays)
+        for results, stop in zip([[], *Origins(variant).stored], stops, strict=True):
+            stored.update({result.value: stop.read(result.tensor).copy() for result in results})
         return variant.run(binding, arrays)
 
     outputs = program.stages(feeds, run)

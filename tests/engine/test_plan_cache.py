@@ -38,7 +38,9 @@ def test_a_restored_plan_equals_the_compiled_one(forbid_compiling):
     variant = program.variants[0]
     _, compiled = pipeline.compile_stage(program.graph, variant.input_types, program.target)
     forbid_compiling()
-    _, restored = program.plans.plan(program.graph, variant.input_types, program.target)
+    _, restored = program.plans.plan(
+        program.graph, variant.input_types, program.target, variant.example
+    )
     restored.sizes.operations = list(map(tuple, restored.sizes.operations))
     assert replace(restored, constants=[]) == replace(compiled, constants=[])
 

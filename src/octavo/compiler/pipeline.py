@@ -9,6 +9,7 @@ from octavo.compiler.lowering import lower
 from octavo.compiler.lowering.schedule import Schedule
 from octavo.compiler.passes import optimize
 from octavo.graph.assumptions import Assumptions
+from octavo.graph.examples import LARGEST_SCALAR, Example, scalar_symbol
 from octavo.graph.nodes import Graph, TensorType
 from octavo.jit.targets.target import Target
 from octavo.runtime.assembly import assemble
@@ -16,28 +17,41 @@ from octavo.runtime.plan import Plan
 
 
 def compile_stage(
-    graph: Graph, input_types: Sequence[TensorType | None], target: Target
+    graph: Graph,
+    input_types: Sequence[TensorType | None],
+    target: Target,
+    example: Example | None = None,
 ) -> tuple[Stage, Plan]:
-    """The plan's constants are values, and its functions are nodes. The graph is left as it was."""
-    stage, schedule, assumptions = schedule_stage(graph, input_types, target)
-    declared = dict(zip(graph.inputs, input_types, strict=True))
-    shapes = [known.shape for known in map(declared.get, stage.arguments) if known]
+    """The plan's constants are values, and its functions are nodes. The graph is left as it was.
+
+    The `example` decides the branches that depend only on sizes and scalar inputs.
+    """
+    stage, schedule, assumptions = schedule_stage(graph, input_types, target, example)
+    shapes = {x: t.shape for x, t in zip(graph.inputs, input_types, strict=True) if t}
+    guards = [*assumptions.non_negative, *(example.decisions if example else ())]
+    for position in stage.scalars:
+        shapes[graph.inputs[position]] += (scalar_symbol(position),)
+        guards.append(LARGEST_SCALAR - scalar_symbol(position))
     return stage, assemble(
         schedule.live_steps(),
         schedule.inputs,
         schedule.outputs,
-        assumptions.non_negative,
+        dict.fromkeys(guards),
         target,
-        shapes,
+        [shapes[value] for value in stage.arguments],
         schedule.caches,
         schedule.results,
+        [stage.arguments.index(graph.inputs[position]) for position in stage.scalars],
     )
 
 
 def schedule_stage(
-    graph: Graph, input_types: Sequence[TensorType | None], target: Target
+    graph: Graph,
+    input_types: Sequence[TensorType | None],
+    target: Target,
+    example: Example | None = None,
 ) -> tuple[Stage, Schedule, Assumptions]:
     """Choose the steps, without compiling their kernels."""
     with Assumptions().recording() as assumptions:
-        stage, typed = infer(graph, input_types)
+        stage, typed = infer(graph, input_types, example)
         return stage, lower(typed, target, optimize(typed, target)), assumptions

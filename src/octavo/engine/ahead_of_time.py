@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -12,18 +12,18 @@ from octavo.compiler.weights import compile_packers
 from octavo.dtypes.elements import element, name_of
 from octavo.engine.constants import load_packed, packings_among, read_directly
 from octavo.engine.plan_cache import Types
-from octavo.engine.program import Program
+from octavo.engine.program import Compiled, Program
 from octavo.errors import OctavoError
 from octavo.formats.packed_weights import Packed
+from octavo.graph.copying import all_nodes
 from octavo.graph.dims import Undecided, symbol
+from octavo.graph.examples import Example, NeedsExample, blank_example
 from octavo.graph.nodes import Graph, Node, TensorType, Value
 from octavo.jit import cache, targets
 from octavo.jit.targets.target import Target
 from octavo.ops.core.table import Trait, lookup
 from octavo.runtime.array_addresses import load_address_writer
 from octavo.runtime.pool import load_entry_point
-
-Compiled = tuple[Graph, Types]
 
 
 def pack_weights(graph: Graph, values: Sequence[Value], stages: Sequence[Compiled]) -> None:
@@ -35,11 +35,11 @@ def pack_weights(graph: Graph, values: Sequence[Value], stages: Sequence[Compile
         if isinstance(value.load, Packed):
             value.load = partial(value.load)  # Forget what has been chosen for this machine.
     constants = []
-    for stage in dict.fromkeys((part, tuple(types)) for part, types in stages):
+    for stage in dict.fromkeys((part, tuple(types), example) for part, types, example in stages):
         with suppress(OctavoError, Undecided):  # It may be an assumption; real inputs will show.
             constants += _constants(*stage)
     covered = {packing.sources[0].value for packing in packings_among(constants).values()}
-    for node in _all_nodes(graph):
+    for node in all_nodes(graph):
         if (
             has_trait(node, Trait.LOOKUP) and node.operands[0].is_constant
         ):  # A table tied to some weights.
@@ -59,13 +59,19 @@ def compile_for(target: Target, program: Program) -> None:
     with cache.compiling():
         load_entry_point(target)
         load_address_writer(target)
-        for graph, input_types in program.compiled():
-            compile_packers(program.plans.plan(graph, input_types, target)[1].constants, target)
+        if program.is_deferred:  # The cache has to know that, too.
+            with suppress(NeedsExample):
+                program.plans.plan(
+                    program.graph, program.hints, target, blank_example(program.hints)
+                )
+        for graph, input_types, example in program.compiled():
+            _, plan = program.plans.plan(graph, input_types, target, example)
+            compile_packers(plan.constants, target)
 
 
-def _constants(graph: Graph, input_types: Types) -> list[Value]:
+def _constants(graph: Graph, input_types: Types, example: Example | None = None) -> list[Value]:
     """Return what the first stage would read."""
-    stage, schedule, _ = schedule_stage(graph, input_types, targets.named("generic"))
+    stage, schedule, _ = schedule_stage(graph, input_types, targets.named("generic"), example)
     operands = [value for node in stage.dynamic for value in node.operands if value.is_constant]
     return [*schedule.constants(), *operands]
 
@@ -85,11 +91,3 @@ def _constants_alone(product: Node) -> list[Value]:
     dtype = weights.dtype if name_of(weights.dtype) in accepted else element("float32")
     known = TensorType(dtype, (symbol("rows"), depth))
     return _constants(Graph([x], alone.outputs), [known])
-
-
-def _all_nodes(graph: Graph) -> Iterator[Node]:
-    for node in graph.nodes():
-        yield node
-        for body in node.attributes.values():
-            if isinstance(body, Graph):
-                yield from _all_nodes(body)

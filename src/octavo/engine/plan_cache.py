@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 from octavo.compiler.inference import Stage
 from octavo.dtypes.elements import name_of
-from octavo.engine.plan_json import PlanDecoder, PlanEncoder
+from octavo.engine.plan_json import PlanDecoder, PlanEncoder, restored_size, size_record
 from octavo.errors import (
     InvalidIndexError,
     InvalidTypeError,
@@ -19,6 +21,7 @@ from octavo.errors import (
 from octavo.formats.container import compact_json
 from octavo.formats.octavo_file import Identity
 from octavo.graph.dims import Undecided
+from octavo.graph.examples import Example, NeedsExample
 from octavo.graph.nodes import Graph, TensorType
 from octavo.jit import cache
 from octavo.jit.targets.target import Target
@@ -35,6 +38,7 @@ _REFUSALS = {
         InvalidValueError,
         UnsupportedError,
         Undecided,
+        NeedsExample,
     )
 }
 
@@ -51,35 +55,57 @@ class PlanCache:
         self.is_unsound = False
         self._numbers = {value: number for number, value in enumerate(identity.values)}
 
-    def plan(self, graph: Graph, input_types: Types, target: Target) -> tuple[Stage, Plan]:
-        """Return what `compile_stage` gives, or raise what it raises, calling it only once."""
+    def plan(
+        self, graph: Graph, input_types: Types, target: Target, example: Example | None = None
+    ) -> tuple[Stage, Plan]:
+        """Return what `compile_stage` gives, or raise what it raises, calling it only once.
+
+        Examples that decide differently have entries of their own, which are tried in turn.
+        """
         ends = [list(map(self._numbers.get, side)) for side in (graph.inputs, graph.outputs)]
         if any(None in numbers for numbers in ends):  # Some constants have been made inputs.
-            return self._compile(graph, input_types, target)
+            return self._compile(graph, input_types, target, example)
         types = [known and (name_of(known.dtype), known.shape) for known in input_types]
-        key = cache.key_of(repr((self._identity.digest, ends, types)), target, cache.COMPILER)
-        if entry := cache.read(key):
+        question = (
+            self._identity.digest,
+            ends,
+            types,
+            example and (example.scalars, example.is_real),
+        )
+        for number in itertools.count():
+            key = cache.key_of(repr((*question, number)), target, cache.COMPILER)
+            if not (entry := cache.read(key)):
+                break
             record = json.loads(entry)
+            if example and not example.satisfies(map(restored_size, record["decisions"])):
+                continue
             if "refusal" in record:
                 kind, message = record["refusal"]
                 raise _REFUSALS[kind](message)
             if all(cache.restore(code, target) for code in record["kernels"]):
                 return PlanDecoder(self._identity.values, record).restore()
+            break
+
+        def store(record: dict[str, Any]) -> None:
+            decisions = list(map(size_record, example.decisions if example else ()))
+            cache.write(key, compact_json({**record, "decisions": decisions}).encode())
+
         try:
-            stage, plan = self._compile(graph, input_types, target)
-        except (OctavoError, Undecided) as error:
+            stage, plan = self._compile(graph, input_types, target, example)
+        except (OctavoError, Undecided, NeedsExample) as error:
             if (kind := type(error).__name__) in _REFUSALS and not self.is_unsound:
-                cache.write(key, compact_json({"refusal": (kind, str(error))}).encode())
+                store({"refusal": (kind, str(error))})
             raise
         with suppress(UnsupportedError):  # It holds something that has no place in the cache.
-            record = PlanEncoder(self._identity.values).describe(stage, plan)
-            cache.write(key, compact_json(record).encode())
+            store(PlanEncoder(self._identity.values).describe(stage, plan))
         return stage, plan
 
-    def _compile(self, graph: Graph, input_types: Types, target: Target) -> tuple[Stage, Plan]:
+    def _compile(
+        self, graph: Graph, input_types: Types, target: Target, example: Example | None
+    ) -> tuple[Stage, Plan]:
         self._confirm()
         try:
-            return compile_plan(graph, input_types, target)
+            return compile_plan(graph, input_types, target, example)
         finally:
             self._confirm()  # Nothing may be cached if the model's file changed meanwhile.
 
@@ -89,8 +115,10 @@ class PlanCache:
         self.is_unsound = False
 
 
-def compile_plan(graph: Graph, input_types: Types, target: Target) -> tuple[Stage, Plan]:
+def compile_plan(
+    graph: Graph, input_types: Types, target: Target, example: Example | None = None
+) -> tuple[Stage, Plan]:
     """Import the compiler, which a cached plan does not need, and call it."""
     from octavo.compiler.pipeline import compile_stage
 
-    return compile_stage(graph, input_types, target)
+    return compile_stage(graph, input_types, target, example)

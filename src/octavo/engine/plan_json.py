@@ -18,7 +18,7 @@ from octavo.errors import (
     UnsupportedError,
 )
 from octavo.formats.graph_json import Decoder, Encoder
-from octavo.graph.dims import Dim, symbol
+from octavo.graph.dims import FUNCTIONS, Dim, Size, product, symbol, terms_of
 from octavo.graph.expression import Expr, walk
 from octavo.graph.nodes import Node, TensorType, Value, constant, topological_order
 from octavo.ops.core import table
@@ -56,6 +56,8 @@ class PlanEncoder(Encoder):
             "dynamic": self.add([node.outputs[0] for node in stage.dynamic]),
             "rest": stage.rest and self.graph(stage.rest),
             "rest_types": list(map(_type_record, stage.rest_types)),
+            "scalars": stage.scalars,
+            "inlined": stage.inlined,
         }
         operators = {node[0] for node in (*self.nodes, *functions)}
         operators.update(node.op for node in stage.dynamic)
@@ -114,6 +116,8 @@ class PlanDecoder(Decoder):
             dynamic=[value.producer for value in self.select(record["dynamic"]) if value.producer],
             rest=record["rest"] and self.graph(record["rest"]),
             rest_types=list(map(_type, record["rest_types"])),
+            scalars=record["scalars"],
+            inlined=record["inlined"],
         )
         return stage, plan
 
@@ -135,6 +139,21 @@ class PlanDecoder(Decoder):
         return Node(
             op, inputs, [Value() for _ in range(outputs)], self.attributes(attributes), name
         )
+
+
+def size_record(size: Size) -> Any:
+    """Return a size as its terms, each a factor followed by atoms."""
+    return [
+        (factor, *((x.function or x.text, *map(size_record, x.arguments)) for x in atoms))
+        for atoms, factor in terms_of(size).items()
+    ]
+
+
+def restored_size(record: Any) -> Size:
+    def atom(name: str, *arguments: Any) -> Size:
+        return FUNCTIONS[name](*map(restored_size, arguments)) if arguments else symbol(name)
+
+    return sum(factor * product([atom(*x) for x in atoms]) for factor, *atoms in record)
 
 
 def _array_record(array: Array) -> Any:

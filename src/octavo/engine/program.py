@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
+from functools import cached_property
 from operator import attrgetter
 from typing import Any
 from weakref import WeakValueDictionary
@@ -13,15 +15,18 @@ import numpy as np
 
 from octavo.dtypes.elements import Array
 from octavo.engine.constants import Shared, load_constants
+from octavo.engine.generalizing import generalized
 from octavo.engine.given_outputs import deliver, destinations
+from octavo.engine.host_nodes import host_function
 from octavo.engine.plan_cache import PlanCache, Types, compile_plan
-from octavo.engine.staged import CompiledOperators
 from octavo.errors import InvalidValueError, OctavoError
 from octavo.graph.assumptions import unguessed_symbol
-from octavo.graph.dims import Dim, Size, Undecided, symbol, typical
-from octavo.graph.nodes import Graph, Node, TensorType
+from octavo.graph.copying import bodies_of
+from octavo.graph.dims import Undecided, symbol, typical
+from octavo.graph.examples import Example, NeedsExample, blank_example, example_of
+from octavo.graph.nodes import Graph, TensorType, topological_order
 from octavo.jit import cache, targets
-from octavo.ops.core.interpreter import blaming, fetch, fresh, run_prepared, with_bodies
+from octavo.ops.core.interpreter import Body, blaming, fetch, fresh
 from octavo.runtime.array_addresses import load_address_writer
 from octavo.runtime.binding import Binding
 from octavo.runtime.cancelling import cancelled_by
@@ -36,12 +41,17 @@ _NO_DTYPE = np.dtype(np.void)
 _dtype_of, _shape_of = attrgetter("dtype"), attrgetter("shape")
 
 RunStage = Callable[["Variant", Binding, list[Array]], list[Array]]
+Compiled = tuple[Graph, Types, Example | None]
+
+_stand_in: ContextVar[RunStage | None] = ContextVar("stand_in", default=None)
 
 
 class Program:
     """`input_types` are hints. The first plan is made for them, with their symbols. Inputs that
     break what it assumed get a plan with a symbol for every axis, then one that guesses nothing
-    about those symbols, or failing that, one for their sizes.
+    about those symbols, or failing that, one for their sizes. If sizes or scalar inputs decide a
+    branch, the first plan waits for the first run, and each way that they decide has its own plans.
+    A graph that `repeats` takes its scalar inputs only as data, since they change every time.
 
     With `plans` the graph is part of a model whose plans are kept in the user's cache.
     """
@@ -54,13 +64,14 @@ class Program:
         *,
         constants: Shared | None = None,
         plans: PlanCache | None = None,
+        repeats: bool = False,
     ) -> None:
         self.graph, self.threads = graph, threads or default_threads()
         self.target = targets.current()
         self.constants: Shared = WeakValueDictionary() if constants is None else constants
-        self.plans = plans
+        self.plans, self.repeats, self.is_deferred = plans, repeats, False
         self.variants: list[Variant] = []
-        self._hints = input_types or [None] * len(graph.inputs)
+        self.hints = input_types or [None] * len(graph.inputs)
         self._all_arrays = [np.ndarray] * len(graph.inputs)
         if input_types is not None and all(input_types) and constants is None:
             self._compile_ahead(input_types)
@@ -110,18 +121,36 @@ class Program:
             exact = [
                 TensorType(x.dtype, x.shape) if isinstance(x, np.ndarray) else None for x in inputs
             ]
-            for new_symbol in (symbol, unguessed_symbol):
-                with suppress(OctavoError, Undecided):  # Only the exact sizes show a real fault.
-                    general = Variant(self, _generalized(exact, self._hints, new_symbol))
-                    if binding := general.bind(inputs):
-                        return self._keep(general), binding
+            tiers = [generalized(exact, self.hints, new) for new in (symbol, unguessed_symbol)]
+            for types in [self.hints, *tiers] if self.is_deferred else tiers:
+                if example := example_of(types, inputs, with_scalars=not self.repeats):
+                    with suppress(OctavoError, Undecided):  # Only exact sizes show a real fault.
+                        general = Variant(self, types, example if self._has_bodies else None)
+                        if binding := general.bind(inputs):
+                            return self._keep(general), binding
             variant = Variant(self, exact)
             binding = variant.bind(inputs)
             assert binding
             return self._keep(variant), binding
 
     def stages(self, inputs: Sequence[Any], run: RunStage | None = None) -> list[Any]:
-        """Compute the outputs stage by stage. `run` stands in for running each stage's plan."""
+        """Compute the outputs stage by stage. `run` stands in for running each plan, in bodies
+        too."""
+        token = _stand_in.set(run)
+        try:
+            return self._stages(inputs, run, is_body=False)
+        finally:
+            _stand_in.reset(token)
+
+    def run_as_body(self, inputs: Sequence[Any]) -> list[Any]:
+        """Return outputs that may share memory with the inputs and the constants."""
+        if (run := _stand_in.get()) is None and [*map(type, inputs)] == self._all_arrays:
+            for variant in self.variants:
+                if variant.rest is None and (binding := variant.bind_arrays(inputs)):
+                    return variant.executor.run(binding, inputs)
+        return self._stages(inputs, run, is_body=True)
+
+    def _stages(self, inputs: Sequence[Any], run: RunStage | None, *, is_body: bool) -> list[Any]:
         program = self
         while True:
             variant, binding = program.select(inputs)
@@ -137,24 +166,31 @@ class Program:
             program = variant.rest
             if all(value in known or value.is_constant for value in program.graph.outputs):
                 with blaming("the graph's outputs"):
-                    return [fresh(fetch(known, value)) for value in program.graph.outputs]
+                    outputs = [fetch(known, value) for value in program.graph.outputs]
+                    return outputs if is_body else [*map(fresh, outputs)]
             inputs = [known[value] for value in program.graph.inputs]
 
-    def compiled(self) -> Iterator[tuple[Graph, Types]]:
-        """Yield the graph and input types of each plan so far, in bodies and later stages too."""
+    def compiled(self) -> Iterator[Compiled]:
+        """Yield what each plan so far was made from, in bodies and later stages too."""
         for variant in self.variants:
-            yield self.graph, variant.input_types
+            yield self.graph, variant.input_types, variant.example
             for program in variant.programs:
                 yield from program.compiled()
+
+    @cached_property
+    def _has_bodies(self) -> bool:
+        return any(map(bodies_of, topological_order(self.graph.outputs, set(self.graph.inputs))))
 
     def _compile_ahead(self, input_types: Types) -> None:
         """An error that may come from an assumption waits for real inputs, which will show."""
         try:
             with cache.lock:
-                self._keep(Variant(self, input_types))
+                self._keep(Variant(self, input_types, blank_example(input_types)))
+        except NeedsExample:
+            self.is_deferred = True
         except (OctavoError, Undecided) as error:
             is_unsound = self.plans is not None and self.plans.is_unsound
-            if is_unsound or _holds_for_any_sizes(error, self.graph, input_types):
+            if is_unsound or self._holds_for_any_sizes(error):
                 raise
 
     def _keep(self, variant: Variant) -> Variant:
@@ -162,103 +198,85 @@ class Program:
         self.variants = [*self.variants[:1], *self.variants[1:][2 - _VARIANTS_KEPT :], variant]
         return variant
 
-    def nested(self, graph: Graph, hints: Types | None = None) -> Program:
-        return Program(graph, hints, self.threads, constants=self.constants, plans=self.plans)
+    def _holds_for_any_sizes(self, error: Exception) -> bool:
+        """Whether an error owes nothing to the symbols: there are none, or it is not about values
+        and comes again with numbers in their place."""
+        sample = [t and TensorType(t.dtype, tuple(map(typical, t.shape))) for t in self.hints]
+        if sample == list(self.hints) and not self._has_bodies:
+            return True
+        from octavo.compiler.inference import infer
+
+        try:
+            infer(self.graph, sample)
+        except OctavoError as again:
+            is_general = sample == list(self.hints) or not isinstance(error, InvalidValueError)
+            return is_general and str(again) == str(error)
+        return False
+
+    def nested(self, graph: Graph, hints: Types | None, *, repeats: bool) -> Program:
+        return Program(
+            graph,
+            hints,
+            self.threads,
+            constants=self.constants,
+            plans=self.plans,
+            repeats=repeats or self.repeats,
+        )
 
 
 class Variant:
     """One plan for the first stage of a program, and what follows it."""
 
-    def __init__(self, program: Program, input_types: Types) -> None:
-        self.graph, self.input_types = program.graph, input_types
+    def __init__(
+        self, program: Program, input_types: Types, example: Example | None = None
+    ) -> None:
+        self.graph, self.input_types, self.example = program.graph, input_types, example
         self.programs: list[Program] = []
 
-        def nested(graph: Graph, hints: Types | None = None) -> Program:
-            self.programs.append(program.nested(graph, hints))
-            return self.programs[-1]
+        def prepare(graph: Graph, *, repeats: bool) -> Body:
+            self.programs.append(program.nested(graph, None, repeats=repeats))
+            return self.programs[-1].run_as_body
 
         planner = program.plans.plan if program.plans else compile_plan
         with cache.compiling():  # Other cores compile while this one plans and packs weights.
             load_entry_point(program.target)
             load_address_writer(program.target)
-            self.stage, plan = planner(program.graph, input_types, program.target)
+            self.stage, plan = planner(program.graph, input_types, program.target, example)
             owned = program.plans is not None and program.plans.owns_weights
             constants = load_constants(plan.constants, program.constants, owned=owned)
-        functions = [_callable(node, nested) for node in plan.functions]
+        functions = [host_function(node, prepare) for node in plan.functions]
         self.executor = (KVCacheExecutor if plan.caches else Executor)(
             plan, constants, functions, program.threads
         )
-        self.dynamic = [_callable(node, nested, staged=True) for node in self.stage.dynamic]
-        self.rest = nested(self.stage.rest, self.stage.rest_types) if self.stage.rest else None
+        self.dynamic = [host_function(node, prepare, staged=True) for node in self.stage.dynamic]
+        self.rest = None
+        if self.stage.rest:
+            self.rest = program.nested(self.stage.rest, self.stage.rest_types, repeats=False)
+            self.programs.append(self.rest)
         self._dtypes = [known.dtype if known else _NO_DTYPE for known in input_types]
         arguments = set(self.stage.arguments)
         # Whether the plan takes each input.
         self.takes = [value in arguments for value in program.graph.inputs]
-        self._all_typed = all(self.takes)
+        self._all_typed, self._scalars = all(self.takes), plan.scalars
 
     def bind(self, inputs: Sequence[Any]) -> Binding | None:
         if [getattr(x, "dtype", _NO_DTYPE) for x in inputs] != self._dtypes:
             return None
-        return self.executor.bind(tuple(map(_shape_of, itertools.compress(inputs, self.takes))))
+        return self._bind_arguments([*itertools.compress(inputs, self.takes)])
 
     def bind_arrays(self, arrays: Sequence[Array]) -> Binding | None:
         """Do as `bind` does, but quickly, and only if the plan has a type for every input."""
         if self._all_typed and [*map(_dtype_of, arrays)] == self._dtypes:
-            return self.executor.bind((*map(_shape_of, arrays),))
+            return self._bind_arguments(arrays)
         return None
+
+    def _bind_arguments(self, arrays: Sequence[Array]) -> Binding | None:
+        shapes = [*map(_shape_of, arrays)]
+        for position in self._scalars:
+            if arrays[position].size != 1:
+                return None
+            shapes[position] += (arrays[position].item(),)
+        return self.executor.bind((*shapes,))
 
     def run(self, binding: Binding, arguments: Sequence[Array]) -> list[Array]:
         return self.executor.run(binding, arguments)
-
-
-def _holds_for_any_sizes(error: Exception, graph: Graph, input_types: Types) -> bool:
-    """Whether an error owes nothing to the symbols: there are none, or it is not about values and
-    comes again with numbers in their place."""
-    sample = [t and TensorType(t.dtype, tuple(map(typical, t.shape))) for t in input_types]
-    if sample == list(input_types):
-        return True
-    from octavo.compiler.inference import infer
-
-    try:
-        infer(graph, sample)
-    except OctavoError as again:
-        return not isinstance(error, InvalidValueError) and str(again) == str(error)
-    return False
-
-
-def _generalized(exact: Types, hints: Types, new_symbol: Callable[[str], Dim]) -> Types:
-    """Make a symbol of every size but those that were declared, and 1, which may broadcast.
-
-    Sizes that the hints call equal, and that are, share one: a decoder's caches need that to grow.
-    """
-    symbols: dict[object, Dim] = {}
-
-    def free(size: Size, declared: Size) -> Dim:
-        key = (size, declared) if isinstance(declared, Dim) else len(symbols)
-        return symbols.setdefault(key, new_symbol(f"s{len(symbols)}"))
-
-    def general(known: TensorType, hint: TensorType | None) -> TensorType:
-        declared = (
-            hint.shape if hint and len(hint.shape) == len(known.shape) else [1] * len(known.shape)
-        )
-        sizes = zip(known.shape, declared, strict=True)
-        return TensorType(
-            known.dtype, tuple(n if n in (1, fixed) else free(n, fixed) for n, fixed in sizes)
-        )
-
-    return [known and general(known, hint) for known, hint in zip(exact, hints, strict=True)]
-
-
-def _callable(
-    node: Node, nested: Callable[[Graph], Program], *, staged: bool = False
-) -> Callable[[Sequence[Any]], list[Any]]:
-    """Return a function of the inputs that are present. Bodies of control flow are compiled too."""
-    attributes = with_bodies(node.attributes, lambda body: nested(body).run)
-    parts = CompiledOperators(node.name, lambda graph: nested(graph).run) if staged else None
-
-    def run(arrays: Sequence[Any]) -> list[Any]:
-        given = iter(arrays)
-        inputs = [value and next(given) for value in node.inputs]
-        return run_prepared(node, attributes, inputs, parts)
-
-    return run

@@ -62,6 +62,33 @@ class Assumptions:
 _current: ContextVar[Assumptions | None] = ContextVar("assumptions", default=None)
 
 
+class Attempt:
+    """What has been assumed since `tentatively` began."""
+
+    def __init__(self, assumptions: Assumptions) -> None:
+        self._assumptions, self._count = assumptions, len(assumptions.non_negative)
+        self.is_kept = False
+
+    def guards(self) -> list[Size]:
+        return list(self._assumptions.non_negative)[self._count :]
+
+    def keep(self) -> None:
+        self.is_kept = True
+
+
+@contextmanager
+def tentatively() -> Iterator[Attempt]:
+    """Forget what is assumed in this block, unless the attempt is kept."""
+    assumptions = _current.get() or Assumptions()
+    before = dict(assumptions.non_negative), dict(assumptions.solved)
+    attempt = Attempt(assumptions)
+    try:
+        yield attempt
+    finally:
+        if not attempt.is_kept:
+            assumptions.non_negative, assumptions.solved = before
+
+
 def resolve(size: Size) -> Size:
     """Return the size in terms of the symbols that are still free."""
     assumptions = _current.get()

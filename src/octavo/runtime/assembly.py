@@ -36,11 +36,20 @@ class HostCall:
     outputs: Sequence[View]
 
 
+@dataclass(eq=False)
+class Jump:
+    """Go on at `target`, unless there is a `condition`, a byte, that is set. Without a target it
+    only marks a place."""
+
+    condition: Address | None = None
+    target: Step | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Step:
     """One action, with the fields of its `Summary`."""
 
-    action: Kernel | HostCall
+    action: Kernel | HostCall | Jump
     kind: str = ""
     arithmetic: str = ""
     name: str = ""
@@ -55,6 +64,8 @@ class Step:
 
     @cached_property
     def buffers(self) -> list[Buffer]:
+        if isinstance(self.action, Jump):
+            return [self.action.condition.buffer] if self.action.condition else []
         if isinstance(self.action, HostCall):
             return [view.buffer for view in (*self.action.inputs, *self.action.outputs)]
         return [field.buffer for field in self.split[1] if isinstance(field, Address)]
@@ -69,23 +80,25 @@ def assemble(
     shapes: Sequence[Shape] | None = None,
     caches: Sequence[tuple[int, int]] = (),
     results: Mapping[Step, Mapping[str, View]] = {},
+    scalars: Sequence[int] = (),
 ) -> Plan:
     """Inputs and outputs are whole buffers, and contiguous but for `caches`. Each symbol stands
     alone in `shapes`, which are the inputs' shapes before any of their symbols was solved.
-    `results` has the model's named values that each step completes."""
+    `results` has the model's named values that each step completes. For `scalars`, see `Plan`."""
     shapes = shapes or [view.shape for view in inputs]
     given = [*shapes, SETTINGS]
     axes = {size: (i, axis) for i, shape in enumerate(given) for axis, size in enumerate(shape)}
     names = list(dict.fromkeys(name for size in axes for name in symbols_in(size)))
     sizes = SizeCompiler(names)
 
-    uses = [step.buffers for step in steps]
+    numbers = {step: number for number, step in enumerate(steps)}
+    uses = _uses(numbers)
     constants = list(dict.fromkeys(b for used in uses for b in used if b.kind == "constant"))
     arrays = [view.buffer for view in (*inputs, *outputs)]
     bases = {b: frame.FRAME_HEADER + i for i, b in enumerate([*constants, *arrays])}
     starts, zeroed_bytes, scratch_start = arena.lay_out(uses, sizes)
 
-    assembler = _Assembler(target, sizes, bases, starts)
+    assembler = _Assembler(target, sizes, bases, starts, numbers)
     with cache.compiling():
         assembled = [assembler.step(step, results.get(step, {})) for step in steps]
     indices = assembler.indices
@@ -108,7 +121,21 @@ def assemble(
         constants=[buffer.source for buffer in constants],
         functions=assembler.functions,
         caches=caches,
+        scalars=scalars,
     )
+
+
+def _uses(numbers: Mapping[Step, int]) -> list[list[Buffer]]:
+    """Return each step's buffers. One that a loop shares with the steps around it has to last
+    through every iteration, so both ends of the loop use it."""
+    uses = [step.buffers for step in numbers]
+    for step, last in numbers.items():
+        target = step.action.target if isinstance(step.action, Jump) else None
+        if target and (first := numbers[target]) < last:
+            outside = {buffer for used in (*uses[:first], *uses[last:]) for buffer in used}
+            shared = dict.fromkeys(b for used in uses[first:last] for b in used if b in outside)
+            uses[first], uses[last] = [*uses[first], *shared], [*shared]
+    return uses
 
 
 class _Assembler:
@@ -120,7 +147,9 @@ class _Assembler:
         sizes: SizeCompiler,
         bases: Mapping[Buffer, int],
         starts: Mapping[Buffer, int],
+        numbers: Mapping[Step, int],
     ) -> None:
+        self._numbers = numbers
         self._target, self._sizes, self._bases, self._starts = target, sizes, bases, starts
         self.functions: list[Any] = []
         self.scratch_bytes: dict[Index, None] = {0: None}
@@ -138,6 +167,11 @@ class _Assembler:
             ends = (tuple(map(self._tensor, views)) for views in (action.inputs, action.outputs))
             self.functions.append(action.function)
             return HostStep(summary, len(self.functions) - 1, *ends)
+        if isinstance(action, Jump):
+            target = self._numbers[action.target] if action.target else self._numbers[step] + 1
+            return JumpStep(
+                summary, target, self._slot(action.condition) if action.condition else ()
+            )
         template, arguments = step.split
         signature = (template, *[x for x in arguments if not isinstance(x, Address)])
         if (known := self._known.get(signature)) is None:

@@ -6,6 +6,8 @@ import ctypes
 import math
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,6 +29,13 @@ FAILURES = {
     frame.UNKNOWN_CATEGORY: (InvalidValueError, "{} is not one of the categories"),
     frame.ZERO_DIVISOR: (DivisionByZeroError, "integer division by zero"),
 }
+
+
+class Stop(NamedTuple):
+    """The number of the step that has just run, and a function that reads a tensor."""
+
+    step: int
+    read: Callable[[Tensor], Array]
 
 
 class Workspace:
@@ -101,18 +110,16 @@ class Executor:
 
     def walk(
         self, binding: Binding, inputs: Sequence[Array], outputs: list[Array] | None = None
-    ) -> Iterator[Callable[[Tensor], Array]]:
-        """Stop before the first step and after each, with a function that reads a tensor."""
+    ) -> Iterator[Stop]:
+        """Stop before the first step, and after each that runs."""
         space = self._enter(binding, [*inputs, *(outputs or binding.new_outputs())])
-
-        def read(tensor: Tensor) -> Array:
-            return self._array(space, tensor)
-
+        read, following = partial(self._array, space), 0
         space.words[frame.BUDGET] = 0
-        yield read
-        for _ in self.plan.steps:
+        yield Stop(-1, read)
+        while 0 <= following < len(self.plan.steps):
             self._call_native(space, binding.shared)
-            yield read
+            yield Stop(following, read)
+            following = space.words[frame.RESUME] - 1
         space.words[frame.BUDGET], space.words[frame.RESUME] = _CYCLES_PER_CALL, 0
         space.arrays.clear()
         self._idle.append(space)

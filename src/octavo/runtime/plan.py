@@ -96,6 +96,8 @@ class Plan:
     functions: list[Any]
     # The input and the output of each KV cache that may grow in place.
     caches: Sequence[tuple[int, int]] = ()
+    # The inputs of one element whose value is a symbol. It counts as a last axis of their shapes.
+    scalars: Sequence[int] = ()
 
     def kernels(self) -> list[str]:
         """Return the keys of the kernels, in the order of the frame's `CODE`."""

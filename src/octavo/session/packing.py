@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from octavo.engine.ahead_of_time import Compiled, pack_weights
+from octavo.engine.ahead_of_time import pack_weights
 from octavo.engine.plan_cache import PlanCache
-from octavo.engine.program import Program
+from octavo.engine.program import Compiled, Program
 from octavo.files import FilePath, refuse_overwrite, replacing
 from octavo.formats.mapping import unchanged
 from octavo.formats.octavo_file import dump_octavo
@@ -31,7 +31,7 @@ def pack(model: Source, path: FilePath, samples: Iterable[Mapping[str, Any]] = (
             loaded.identity.confirm()
             seen = _stages_of(loaded, samples) if samples else []
             graph, types = loaded.model.graph, input_types(loaded.model.inputs)
-            pack_weights(graph, loaded.identity.values, [(graph, types), *seen])
+            pack_weights(graph, loaded.identity.values, [(graph, types, None), *seen])
             dump_octavo(loaded.model, file)
     finally:
         release(loaded.identity.values)

@@ -26,10 +26,10 @@ def faulty_steps(net, outputs, step, damage):
     products = [i for i, s in enumerate(executor.plan.steps) if s.summary.kind == "matmul"]
 
     def walk(*arguments, original=executor.walk):
-        for done, look in enumerate(original(*arguments), -1):
-            if done == products[step]:
-                damage(look(executor.plan.steps[done].summary.results[-1][1]))
-            yield look
+        for stop in original(*arguments):
+            if stop.step == products[step]:
+                damage(stop.read(executor.plan.steps[stop.step].summary.results[-1][1]))
+            yield stop
 
     executor.walk = walk
     checked = [step for step in check_steps(program, net.feeds) if step.kind == "matmul"]

@@ -8,6 +8,7 @@ from octavo.compiler.fusion import Chain, Fusion, chains_of
 from octavo.compiler.lowering import (
     attention,
     classical,
+    control_flow,
     convolution,
     gemm,
     indexing,
@@ -69,6 +70,8 @@ _LOWERINGS: dict[str, Callable[[Schedule, Node], None]] = {
     "octavo.Sizes": movement.sizes,
     "octavo.Append": movement.append,
     "octavo.ObserveRange": maps.observe_range,
+    "If": lambda schedule, node: control_flow.branch(schedule, node, _lower_node),
+    "Loop": lambda schedule, node: control_flow.loop(schedule, node, _lower_node),
 }
 
 

@@ -116,6 +116,13 @@ def scatter(schedule: Schedule, node: Node) -> None:
     schedule.place(result, output)
 
 
+def write_row(schedule: Schedule, row: View, stack: View, position: View) -> None:
+    """Copy `row` to the position along the stack's first axis that one int64 gives."""
+    indices = View(position.address, row.shape, (0,) * len(row.shape))
+    at = _Addressing(range(1, len(stack.shape)), {0: indices})
+    schedule.add(_indexed_copy(stack, at, row, scatters=True), "scatter", stack)
+
+
 def look_up(schedule: Schedule, node: Node) -> None:
     (source, table), (result,) = map(schedule.view, node.operands), node.outputs
     order = source.order()

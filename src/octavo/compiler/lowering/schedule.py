@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from octavo.compiler.fusion import Chain, without_fusions
@@ -14,7 +15,7 @@ from octavo.dtypes.elements import name_of
 from octavo.graph.nodes import Graph, Node, Value
 from octavo.jit.targets.target import Target
 from octavo.jit.values import F32
-from octavo.runtime.assembly import HostCall, Step
+from octavo.runtime.assembly import HostCall, Jump, Step
 from octavo.runtime.buffers import Address, Buffer, View
 from octavo.runtime.kernel import Kernel
 
@@ -47,12 +48,22 @@ class Schedule:
         self.outputs = [
             end_view(v, "output", is_cache=i in presents) for i, v in enumerate(graph.outputs)
         ]
-        members = without_fusions(self.nodes)
-        self._preferences = LayoutPreferences(
-            members, Uses(graph, members), dict(zip(graph.outputs, self.outputs, strict=True))
-        )
+        self._preferences = _preferences(graph, dict(zip(graph.outputs, self.outputs, strict=True)))
         self._views = dict(zip(graph.inputs, self.inputs, strict=True))
         self._copies: dict[tuple[View, tuple[int, ...]], View] = {}
+
+    @contextmanager
+    def inside(
+        self, body: Graph, inputs: Sequence[View], outputs: Mapping[Value, View]
+    ) -> Iterator[None]:
+        """Lower a body in this block. It may not run, so no later step reads what it has made."""
+        preferences, views, copies = self._preferences, dict(self._views), dict(self._copies)
+        self._preferences = _preferences(body, outputs)
+        for value, view in zip(body.inputs, inputs, strict=True):
+            self.place(value, view)
+        yield
+        self._preferences, self._copies = preferences, copies
+        self._views |= views
 
     def view(self, value: Value) -> View:
         if value not in self._views:
@@ -93,6 +104,12 @@ class Schedule:
         name = self.node.name if self.node else ""
         summary = {"arithmetic": name_of(written[0].dtype), "name": name, **summary}
         self._append(Step(kernel, kind, shape=written[0].shape, **summary), written)
+
+    def jump(self, jump: Jump, kind: str = "jump", *complete: View) -> Step:
+        """Add a jump. The views that are `complete` when it is reached count as its results."""
+        step = Step(jump, kind, name=self.node.name if self.node else "")
+        self._append(step, complete)
+        return step
 
     def live_steps(self) -> list[Step]:
         """Return the steps without those that write sizes which only shaped other nodes."""
@@ -138,3 +155,8 @@ class Schedule:
         self.call(node, inputs, outputs, reason)
         for value, view in zip(node.outputs, outputs, strict=True):
             self.place(value, view)
+
+
+def _preferences(graph: Graph, outputs: Mapping[Value, View]) -> LayoutPreferences:
+    members = without_fusions(graph.nodes())
+    return LayoutPreferences(members, Uses(graph, members), outputs)

@@ -23,6 +23,7 @@ from octavo.compiler.passes.separable_pools import pool_by_axes
 from octavo.compiler.passes.tables import Tables
 from octavo.compiler.passes.wide_integers import divide_magnitudes, multiply_by_rows
 from octavo.compiler.rewriting import eliminate_common_subexpressions, rewrite
+from octavo.graph.copying import bodies_of
 from octavo.graph.nodes import Graph
 from octavo.jit.targets.target import Target
 
@@ -30,6 +31,8 @@ from octavo.jit.targets.target import Target
 def optimize(graph: Graph, target: Target) -> dict[str, str]:
     """Rewrite a typed graph in place. Return, by node name, why a product stays in float."""
     products = IntegerProducts()
+    for body in (body for node in graph.nodes() for body in bodies_of(node)):
+        products.reasons |= optimize(body, target)
     eliminate_common_subexpressions(graph)
     for rule in (
         dequantize_cast_weights,

@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,14 @@ import numpy as np
 from octavo.compiler.fusion import has_trait
 from octavo.compiler.rewriting import made_by
 from octavo.dtypes.elements import Array, is_float
-from octavo.engine.diagnostics.origins import Stored, stored_by_step
+from octavo.engine.diagnostics.origins import Origins, Stored
 from octavo.engine.program import Program, Variant
-from octavo.graph.nodes import Node, Value, constant
+from octavo.graph.nodes import Node, Value, constant, topological_order
 from octavo.ops.core.interpreter import compute_values, run_node
 from octavo.ops.core.table import Trait
 from octavo.ops.onnx.quantization.linear import broadcastable
 from octavo.runtime.binding import Binding
+from octavo.runtime.plan import JumpStep
 
 # A value this near to halfway between two integers, in steps, may round to either.
 TIE = 2e-3
@@ -48,40 +50,67 @@ class Agreement:
 
 
 def check_steps(program: Program, inputs: Sequence[Any]) -> list[Agreement]:
-    agreements: list[Agreement] = []
+    """A value in a loop's body has one agreement, for all the iterations together."""
+    agreements: dict[tuple[str, str, str], Agreement] = {}
+    origins_of = cache(Origins)
 
     def run(variant: Variant, binding: Binding, arrays: list[Array]) -> list[Array]:
         outputs = binding.new_outputs()
-        agreements.extend(_check_stage(variant, binding, arrays, outputs))
+        for new in _check_stage(variant, origins_of(variant), binding, arrays, outputs):
+            old = agreements.get(key := (new.value, new.step, new.kind))
+            agreements[key] = _together(old, new) if old else new
         return outputs
 
     program.stages(inputs, run)
-    return agreements
+    return list(agreements.values())
+
+
+def _together(a: Agreement, b: Agreement) -> Agreement:
+    largest = float(np.maximum(a.largest_difference, b.largest_difference))
+    counts = a.elements + b.elements, a.differing + b.differing
+    return Agreement(a.value, a.step, a.kind, *counts, largest, a.faults + b.faults)
 
 
 def _check_stage(
-    variant: Variant, binding: Binding, arguments: list[Array], outputs: list[Array]
+    variant: Variant,
+    origins: Origins,
+    binding: Binding,
+    arguments: list[Array],
+    outputs: list[Array],
 ) -> Iterator[Agreement]:
-    by_step, known = (
-        stored_by_step(variant),
+    steps, known = (
+        variant.executor.plan.steps,
         dict(zip(variant.stage.arguments, arguments, strict=True)),
     )
     last_reader = {
         value: stored
-        for stored in itertools.chain(*by_step)
+        for stored in itertools.chain(*origins.stored)
         for node in stored.nodes
         for value in node.operands
     }
-    readers = itertools.islice(variant.executor.walk(binding, arguments, outputs), 1, None)
-    for step, results, read in zip(variant.executor.plan.steps, by_step, readers, strict=True):
-        for stored in results:
-            got, summary = read(stored.tensor), step.summary
-            if not any(map(_draws, stored.nodes)):
+    keeps_all, previous = any(isinstance(step, JumpStep) for step in steps), -1
+    for number, read in itertools.islice(
+        variant.executor.walk(binding, arguments, outputs), 1, None
+    ):
+        for stored in itertools.chain(*origins.stored[number : previous + 1]):
+            known.pop(stored.value, None)  # It is from a loop's last iteration.
+        previous = number
+        for stored in origins.stored[number]:
+            got, summary = read(stored.tensor), steps[number].summary
+            if _has_one_result(stored, known, origins.given):
                 compared = _compare(got, stored, known)
                 yield Agreement(stored.value.name, summary.name, summary.kind, got.size, *compared)
-            known = {v: x for v, x in known.items() if last_reader.get(v) is not stored}
-            if stored.value in last_reader:
+            if not keeps_all:
+                known = {v: x for v, x in known.items() if last_reader.get(v) is not stored}
+            if keeps_all or stored.value in last_reader:
                 known[stored.value] = got.copy()
+
+
+def _has_one_result(stored: Stored, known: Mapping[Value, Array], given: set[Value]) -> bool:
+    """Whether a value follows from what is known. A sequence that a loop stacks never is known."""
+    nodes = topological_order([stored.value], known)
+    sources = {stored.value, *(value for node in nodes for value in node.operands)}
+    return all(value in known for value in sources & given) and not any(map(_draws, nodes))
 
 
 def _draws(node: Node) -> bool:

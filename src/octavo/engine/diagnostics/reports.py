@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from octavo.dtypes.elements import Array
-from octavo.engine.diagnostics.origins import own_nodes, stored_by_step
+from octavo.engine.diagnostics.origins import Origins
 from octavo.engine.program import Program, Variant
 from octavo.errors import InvalidValueError
-from octavo.graph.nodes import Graph, Node
+from octavo.graph.nodes import Node
 from octavo.runtime.binding import Binding
-from octavo.runtime.plan import NativeStep
+from octavo.runtime.plan import JumpStep, NativeStep
 
 
 @dataclass(frozen=True)
@@ -44,63 +43,86 @@ class StepReport:
 
 
 def describe(program: Program) -> list[StepReport]:
-    """Describe the first plan of each stage that has been compiled."""
-    reports: list[StepReport] = []
-    stage: Program | None = program
-    while stage and stage.variants:
-        variant = stage.variants[0]
-        reports += [*_planned(variant), *map(_dynamic, variant.stage.dynamic)]
-        stage = variant.rest
-    return reports
+    """Describe the first plan of each stage and body that has been compiled."""
+    if not program.variants:
+        return []
+    variant = program.variants[0]
+    reports = [*filter(None, _planned(variant)), *map(_dynamic, variant.stage.dynamic)]
+    return [*reports, *(report for inner in variant.programs for report in describe(inner))]
 
 
 def profile(program: Program, inputs: Sequence[Any], runs: int) -> list[StepReport]:
-    """Time each step that has work, taking the median of several runs.
+    """Time each step that runs and has work, taking the median of several runs.
 
-    Steps are called one by one, which adds a microsecond or two to each. The dynamic nodes between
-    two plans share the time between them equally.
+    Steps are called one by one, which adds a microsecond or two to each. A step in a loop has the
+    time and the work of all its iterations. The dynamic nodes that follow a plan share equally the
+    time between plans.
     """
     if runs < 1:
         raise InvalidValueError(f"a profile needs at least one run, not {runs}")
-    bindings: dict[Variant, Binding] = {}
-    # For each stage and run: when each step began, when the last ended, and when the stage did.
-    moments: dict[Variant, list[list[float]]] = defaultdict(list)
-    unfinished: list[list[float]] = []
-
-    def finish_stage() -> None:
-        if unfinished:
-            unfinished.pop().append(time.perf_counter())
-
-    def run(variant: Variant, binding: Binding, arrays: list[Array]) -> list[Array]:
-        finish_stage()
-        bindings[variant], outputs = binding, binding.new_outputs()
-        times = [time.perf_counter() for _ in variant.executor.walk(binding, arrays, outputs)]
-        moments[variant].append(times)
-        unfinished.append(times)
-        return outputs
-
     program.stages(inputs)  # This run may have to compile.
-    for _ in range(runs):
-        program.stages(inputs, run)
-        finish_stage()
+    timings: dict[Variant, _Timings] = {}
+    for number in range(runs):
+        _time_run(program, inputs, timings, number, runs)
 
     reports = []
-    for variant, binding in bindings.items():
-        *seconds, between = np.median(np.diff(moments[variant]), axis=0).tolist()
-        steps, dynamic = variant.executor.plan.steps, variant.stage.dynamic
-        for report, step, taken in zip(_planned(variant), steps, seconds, strict=True):
-            if not isinstance(step, NativeStep) or binding.sizes[step.tasks]:
-                shape = tuple(binding.sizes[i] for i in step.summary.shape)
-                count = binding.sizes[step.summary.multiply_adds]
-                reports.append(replace(report, shape=shape, multiply_adds=count, seconds=taken))
+    for variant, timed in timings.items():
+        *seconds, between = np.median(timed.seconds, axis=0).tolist()
+        steps, sizes = variant.executor.plan.steps, timed.binding.sizes
+        for report, step, taken, work in zip(
+            _planned(variant), steps, seconds, timed.work, strict=True
+        ):
+            if report and taken and (not isinstance(step, NativeStep) or sizes[step.tasks]):
+                shape = tuple(sizes[i] for i in step.summary.shape)
+                reports.append(
+                    replace(report, shape=shape, multiply_adds=work // runs, seconds=taken)
+                )
+        dynamic = variant.stage.dynamic
         reports += [replace(_dynamic(node), seconds=between / len(dynamic)) for node in dynamic]
     return reports
 
 
-def _planned(variant: Variant) -> list[StepReport]:
-    operators = {node.name: _spelled(node) for node in own_nodes(variant.graph) if node.name}
-    waiting, reports = _nodes_on_data(variant.graph), []
-    for step, results in zip(variant.executor.plan.steps, stored_by_step(variant), strict=True):
+@dataclass
+class _Timings:
+    """For each run, the `seconds` of each step of a plan and then of its dynamic nodes. `work` has
+    each step's multiply-adds in all the runs."""
+
+    binding: Binding
+    seconds: list[list[float]]
+    work: list[int]
+
+
+def _time_run(
+    program: Program, inputs: Sequence[Any], timings: dict[Variant, _Timings], row: int, runs: int
+) -> None:
+    between, last = [0.0], time.perf_counter()
+
+    def run(variant: Variant, binding: Binding, arrays: list[Array]) -> list[Array]:
+        nonlocal between, last
+        between[-1] += time.perf_counter() - last
+        steps, outputs = variant.executor.plan.steps, binding.new_outputs()
+        if variant not in timings:
+            rows = [[0.0] * (len(steps) + 1) for _ in range(runs)]
+            timings[variant] = _Timings(binding, rows, [0] * len(steps))
+        timed = timings[variant]
+        for number, _ in variant.executor.walk(binding, arrays, outputs):
+            if number >= 0:
+                timed.seconds[row][number] += time.perf_counter() - last
+                timed.work[number] += binding.sizes[steps[number].summary.multiply_adds]
+            last = time.perf_counter()
+        between = timed.seconds[row] if variant.stage.dynamic else between
+        return outputs
+
+    program.stages(inputs, run)
+    between[-1] += time.perf_counter() - last
+
+
+def _planned(variant: Variant) -> list[StepReport | None]:
+    """Describe each step, but for the jumps that only join a body to the steps around it."""
+    origins = Origins(variant)
+    operators = {node.name: _spelled(node) for node in origins.nodes if node.name}
+    waiting, reports = _nodes_on_data(origins), list[StepReport | None]()
+    for step, results in zip(variant.executor.plan.steps, origins.stored, strict=True):
         summary, nodes = step.summary, (node for stored in results for node in stored.nodes)
         fused = [node for node in dict.fromkeys(nodes) if node in waiting]
         waiting.difference_update(fused)
@@ -108,23 +130,21 @@ def _planned(variant: Variant) -> list[StepReport]:
         if fused and not operator:
             main = min(fused, key=lambda node: node.op in ("QuantizeLinear", "DequantizeLinear"))
             name, operator = name or main.name, _spelled(main)
-        reports.append(
-            StepReport(
-                summary.kind,
-                summary.arithmetic,
-                name,
-                operator,
-                tuple(map(_spelled, fused)),
-                summary.reason,
-            )
+        spelled = tuple(map(_spelled, fused))
+        if isinstance(step, JumpStep) and step.condition:
+            operator = summary.kind.title()
+            spelled = (operator, *spelled)
+        report = StepReport(
+            summary.kind, summary.arithmetic, name, operator, spelled, summary.reason
         )
+        reports.append(None if summary.kind == "jump" else report)
     return reports
 
 
-def _nodes_on_data(graph: Graph) -> set[Node]:
+def _nodes_on_data(origins: Origins) -> set[Node]:
     """Return the nodes that do more than arithmetic on shapes and constants."""
-    data, found = set(graph.inputs), set()
-    for node in own_nodes(graph):
+    data, found = {*origins.inputs, *origins.given}, set()
+    for node in origins.nodes:
         if node.op not in ("Shape", "Size") and not data.isdisjoint(node.operands):
             data.update(node.outputs)
             found.add(node)

@@ -80,7 +80,7 @@ def scan(
     kept = len(state)
     sources = [
         np.moveaxis(x, axis, 0)[:: -1 if backward else 1]
-        for x, axis, backward in _with_settings(scanned, scan_input_axes, scan_input_directions)
+        for x, axis, backward in with_settings(scanned, scan_input_axes, scan_input_directions)
     ]
     steps: list[Sequence[Any]] = []
     for position in range(_common_length(sources)):
@@ -90,7 +90,7 @@ def scan(
     stacks = _stacked(steps, empty_stacks[kept:])
     placed = [
         np.moveaxis(x[:: -1 if backward else 1], 0, axis)
-        for x, axis, backward in _with_settings(stacks, scan_output_axes, scan_output_directions)
+        for x, axis, backward in with_settings(stacks, scan_output_axes, scan_output_directions)
     ]
     return _all_of([*state, *placed], outputs)
 
@@ -176,9 +176,9 @@ def _common_length(sequences: Sequence[Any]) -> int:
     return lengths.pop()
 
 
-def _with_settings(
-    arrays: Sequence[Array], axes: Sequence[int], directions: Sequence[int]
-) -> list[tuple[Array, int, int]]:
+def with_settings(
+    arrays: Sequence[Any], axes: Sequence[int], directions: Sequence[int]
+) -> list[tuple[Any, int, int]]:
     zeros = [0] * len(arrays)
     if {len(axes), len(directions)} - {0, len(arrays)}:
         raise InvalidModelError(f"axes and directions must each list {len(arrays)} numbers")

@@ -22,12 +22,12 @@ def sequence_empty(*, dtype: int = 1) -> list[Array]:
 
 @operator("SequenceConstruct")
 def sequence_construct(*inputs: Array) -> list[Array]:
-    return _of_one_dtype(list(inputs))
+    return of_one_dtype(list(inputs))
 
 
 @operator("SequenceLength", rule=lambda input_sequence: TensorType(element("int64"), ()))
 def sequence_length(input_sequence: list[Array]) -> Array:
-    return np.array(len(_sequence(input_sequence)), np.int64)
+    return np.array(len(as_sequence(input_sequence)), np.int64)
 
 
 @operator("SequenceAt")
@@ -39,7 +39,7 @@ def sequence_at(input_sequence: list[Array], position: Array) -> Array:
 def sequence_insert(
     input_sequence: list[Array], tensor: Array, position: Array | None = None
 ) -> list[Array]:
-    _of_one_dtype([*_sequence(input_sequence)[:1], tensor])
+    of_one_dtype([*as_sequence(input_sequence)[:1], tensor])
     at = len(input_sequence) if position is None else _index(input_sequence, position, or_end=True)
     return [*input_sequence[:at], tensor, *input_sequence[at:]]
 
@@ -68,7 +68,7 @@ def split_to_sequence(
 
 @operator("ConcatFromSequence")
 def concat_from_sequence(input_sequence: list[Array], *, axis: int, new_axis: int = 0) -> Array:
-    if not _sequence(input_sequence):
+    if not as_sequence(input_sequence):
         raise InvalidValueError("the sequence is empty")
     return np.stack(input_sequence, axis) if new_axis else np.concatenate(input_sequence, axis)
 
@@ -90,20 +90,20 @@ def optional_get_element(input: Any) -> Any:
     return input
 
 
-def _sequence(data: Any) -> list[Array]:
+def as_sequence(data: Any) -> list[Array]:
     if not isinstance(data, list):
         raise InvalidTypeError("the first input must be a sequence")
     return data
 
 
-def _of_one_dtype(items: list[Array]) -> list[Array]:
+def of_one_dtype(items: list[Array]) -> list[Array]:
     if not all(isinstance(item, np.ndarray) and item.dtype == items[0].dtype for item in items):
         raise InvalidTypeError("the items of a sequence must be tensors of one dtype")
     return items
 
 
 def _index(sequence: list[Array], position: Array, *, or_end: bool = False) -> int:
-    length, at = len(_sequence(sequence)), position.item()
+    length, at = len(as_sequence(sequence)), position.item()
     if not -length <= at < length + or_end:
         raise InvalidIndexError(f"position {at} is out of range for a sequence of {length}")
     return at + length if at < 0 else at
