@@ -10,7 +10,7 @@ using Octavo;
 ];
 
 using var model = new @Class@();
-Tensor[] inputs = [.. model.Inputs.Zip(samples, (port, x) => Filled(port.Type, x.Shape, x.Fill))];
+Tensor[] inputs = [.. model.Inputs.Zip(samples, (port, x) => Filled(port, x.Shape, x.Fill))];
 using (Results outputs = model.Run(inputs))
 {
     for (int i = 0; i < outputs.Count; i++)
@@ -31,9 +31,9 @@ using Tensor restored = quantized.Dequantize();
 Console.WriteLine($"integers: {string.Join(" ", integers.ToArray<byte>())}");
 Console.WriteLine($"restored: {string.Join(" ", restored.ToArray<float>())}");
 
-static Tensor Filled(ScalarType type, long[] shape, long fill)
+static Tensor Filled(Port port, long[] shape, long fill)
 {
-    Tensor tensor = Tensor.Zeros(type, shape);
+    Tensor tensor = Tensor.Zeros(port.Type.Storage(), shape);
     Span<byte> element = BitConverter.GetBytes(fill).AsSpan(0, tensor.ElementSize);
     for (Span<byte> rest = tensor.AsBytes(); !rest.IsEmpty; rest = rest[element.Length..])
         element.CopyTo(rest);
