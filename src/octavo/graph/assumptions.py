@@ -35,6 +35,8 @@ class Assumptions:
     def __init__(self) -> None:
         self.non_negative: dict[Size, None] = {}
         self.solved: dict[str, Size] = {}
+        # What `resolve` has given since the last symbol was solved.
+        self.resolved: dict[Size, Size] = {}
 
     @contextmanager
     def recording(self) -> Iterator[Assumptions]:
@@ -56,6 +58,7 @@ class Assumptions:
             if name not in symbols_in(rest) and value * factor == rest and bounds(value)[0] >= 0:
                 self.solved = {k: substitute(v, {name: value}) for k, v in self.solved.items()}
                 self.solved[name] = value
+                self.resolved.clear()
                 return
 
 
@@ -91,8 +94,11 @@ def tentatively() -> Iterator[Attempt]:
 
 def resolve(size: Size) -> Size:
     """Return the size in terms of the symbols that are still free."""
-    assumptions = _current.get()
-    return substitute(size, assumptions.solved) if assumptions and assumptions.solved else size
+    if not isinstance(size, Dim) or not (assumptions := _current.get()) or not assumptions.solved:
+        return size
+    if size not in assumptions.resolved:
+        assumptions.resolved[size] = substitute(size, assumptions.solved)
+    return assumptions.resolved[size]
 
 
 def require_at_most(a: Size, b: Size, problem: str) -> None:
@@ -163,6 +169,9 @@ def equal_share(size: Size, parts: Size, problem: str) -> Size:
 
 def broadcast(*shapes: Shape) -> Shape:
     """Broadcast as NumPy does, assuming that a symbolic dimension is not stretched from 1."""
+    distinct = [*filter(None, dict.fromkeys(map(tuple, shapes)))]
+    if len(distinct) < 2:
+        return distinct[0] if distinct else ()
     result = []
     for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
         total: Size = 1

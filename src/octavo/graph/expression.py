@@ -14,6 +14,7 @@ import numpy as np
 
 from octavo.dtypes.elements import Array, Element
 from octavo.errors import InvalidTypeError
+from octavo.graph.memoizing import memoized
 from octavo.graph.primitives import CONVERSIONS, PREDICATES, PRIMITIVES
 
 Operand: TypeAlias = "Expr | float"
@@ -76,6 +77,7 @@ class Expr:
 _interned: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
 
 
+@memoized
 def operand(position: int, dtype: Element) -> Expr:
     return Expr("operand", dtype, (), position)
 
@@ -109,27 +111,49 @@ def quantize(scaled: Expr, zero_point: Expr, *, fits_int32: bool = False) -> Exp
 
 def walk(roots: Iterable[Expr]) -> list[Expr]:
     """Return every distinct subexpression, arguments first."""
+    roots = list(roots)
+    if len(roots) == 1:
+        return list(_parts(roots[0]))
+    return list(dict.fromkeys(part for root in roots for part in _parts(root)))
+
+
+@memoized
+def _parts(root: Expr) -> tuple[Expr, ...]:
     order: dict[Expr, None] = {}
-    stack = list(roots)[::-1]
+    stack = [root]
     while stack:
         if waiting := [a for a in reversed(stack[-1].arguments) if a not in order]:
             stack += waiting
         else:
             order[stack.pop()] = None
-    return list(order)
+    return tuple(order)
 
 
 def transform(roots: Sequence[Expr], change: Callable[[Expr], Expr]) -> list[Expr]:
     """Rebuild expressions from the leaves up, passing each rebuilt part through `change`."""
     new: dict[Expr, Expr] = {}
     for e in walk(roots):
-        new[e] = change(Expr(e.op, e.dtype, tuple(new[a] for a in e.arguments), e.payload))
+        arguments = tuple([new[a] for a in e.arguments])
+        new[e] = change(
+            e if arguments == e.arguments else Expr(e.op, e.dtype, arguments, e.payload)
+        )
     return [new[root] for root in roots]
 
 
 def with_operands(roots: Sequence[Expr], operands: Sequence[Expr]) -> list[Expr]:
     """Replace each operand by the expression at its position."""
+    return list(_with_operands(tuple(roots), tuple(operands)))
+
+
+@memoized
+def _with_operands(roots: tuple[Expr, ...], operands: tuple[Expr, ...]) -> list[Expr]:
     return transform(roots, lambda e: operands[e.payload] if e.op == "operand" else e)
+
+
+@memoized
+def operands_used(*roots: Expr) -> tuple[int, ...]:
+    """Return the positions of the operands that expressions read, in order."""
+    return tuple(sorted(part.payload for part in walk(roots) if part.op == "operand"))
 
 
 def evaluate(roots: Sequence[Expr], operands: Sequence[Array]) -> list[Array]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from operator import index
 from typing import Any, NamedTuple
@@ -110,7 +110,7 @@ class Node:
     @property
     def operands(self) -> list[Value]:
         """The inputs that are present."""
-        return [value for value in self.inputs if value is not None]
+        return [*filter(None, self.inputs)]
 
     def input(self, position: int) -> Value | None:
         return self.inputs[position] if position < len(self.inputs) else None
@@ -140,25 +140,23 @@ def topological_order(
     through_constants: bool = False,
 ) -> list[Node]:
     """Return the nodes needed to compute `values` from `known` ones, producers first."""
-
-    def producers(values: Sequence[Value]) -> list[Node]:
-        return [
-            value.producer
-            for value in reversed(values)
-            if value.producer and value not in known and (through_constants or not value.load)
-        ]
-
     done: dict[Node, None] = {}
     entered: set[Node] = set()
-    stack = producers(list(values))
-    while stack:
-        node = stack[-1]
-        if node in entered:
-            done[stack.pop()] = None
-            continue
-        entered.add(node)
-        waiting = [source for source in producers(node.operands) if source not in done]
-        if not entered.isdisjoint(waiting):
-            raise InvalidModelError(f"the graph has a cycle through {node!r}")
-        stack += waiting
-    return list(done)
+    stack: list[tuple[Node | None, Iterator[Value | None]]] = [(None, iter(values))]
+    while True:
+        node, inputs = stack[-1]
+        for value in inputs:
+            if value is None or (source := value.producer) is None or source in done:
+                continue
+            if value in known or (value.load and not through_constants):
+                continue
+            if source in entered:
+                raise InvalidModelError(f"the graph has a cycle through {node!r}")
+            entered.add(source)
+            stack.append((source, iter(source.inputs)))
+            break
+        else:
+            if node is None:
+                return list(done)
+            done[node] = None
+            stack.pop()

@@ -11,7 +11,7 @@ from octavo.compiler.fusion import Chain
 from octavo.compiler.lowering.schedule import NoKernel, Schedule
 from octavo.compiler.passes.merging import domain_of, expression_of, reduces
 from octavo.graph.dims import Dim, Shape, product, typical
-from octavo.graph.expression import Expr, operand, walk
+from octavo.graph.expression import Expr, operand, operands_used
 from octavo.graph.nodes import Node, Value
 from octavo.graph.primitives import ROW_REDUCTIONS
 from octavo.jit.values import F32, LANES
@@ -33,7 +33,7 @@ def lower_map(schedule: Schedule, chains: Sequence[Chain]) -> None:
     expr, expressions, domain = expression_of(node), node.attributes["expressions"], domain_of(node)
     if reason := obstacle(expr, schedule.target):
         raise NoKernel(reason)
-    used = {part.payload for part in walk(expressions) if part.op == "operand"}
+    used = operands_used(*expressions)
     unused = View.dense(expr.dtype, ())
     views = [schedule.view(value) if i in used else unused for i, value in enumerate(node.operands)]
     views = [view.broadcast_to(domain) for view in views]

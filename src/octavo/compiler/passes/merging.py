@@ -35,8 +35,8 @@ def reduces(expr: Expr) -> bool:
 
 def domain_of(node: Node) -> Shape:
     """The shape that a Map iterates over, which for a reduction is larger than its result."""
-    used = [e.payload for e in expression.walk(node.attributes["expressions"]) if e.op == "operand"]
-    return broadcast(*(node.operands[i].shape for i in used))
+    operands, used = node.operands, expression.operands_used(*node.attributes["expressions"])
+    return broadcast(*[operands[i].shape for i in used])
 
 
 def merge_maps(graph: Graph, target: Target) -> None:
@@ -146,7 +146,7 @@ def composed(group: list[Node]) -> tuple[list[Value], dict[Value, Expr]]:
     operands: list[Value] = []
     known: dict[Value, Expr] = {}
     for node in group:
-        used = {e.payload for e in expression.walk([expression_of(node)]) if e.op == "operand"}
+        used = expression.operands_used(expression_of(node))
         for value in (value for i, value in enumerate(node.operands) if i in used):
             if value not in known:
                 known[value] = expression.operand(len(operands), value.dtype)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from octavo.graph.dims import ceil_div, product
-from octavo.graph.expression import Expr, literal, transform, walk
+from octavo.graph.expression import Expr, literal, operands_used, transform
 from octavo.jit.builder import Builder, Span
 from octavo.jit.indices import is_at_least, is_constant, max_size, min_size, offset, unravel
 from octavo.jit.memory import Pointer
@@ -90,7 +90,7 @@ class Elementwise(Kernel):
 
     def fixed_from(self, axis: int) -> list[int]:
         """Return the inputs in use that do not change along this axis or any after it."""
-        used = sorted(e.payload for e in walk([self.expression]) if e.op == "operand")
+        used = operands_used(self.expression)
         return [i for i in used if all(is_constant(s, 0) for s in self.inputs[i].strides[axis:])]
 
     def emit_tasks(self, b: Builder, job: Job, row: Row) -> None:

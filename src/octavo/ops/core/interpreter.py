@@ -1,7 +1,6 @@
 """Run a graph node by node on the operators' definitions: the unfused path, and the oracle."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -23,19 +22,31 @@ from octavo.runtime.cancelling import check_not_cancelled
 Body = Callable[[Sequence[Any]], list[Any]]
 
 
-@contextmanager
-def blaming(culprit: object) -> Iterator[None]:
-    """Name the node in any error, and report what NumPy refuses as bad input."""
-    try:
-        yield
-    except OctavoError as error:
-        raise type(error)(f"{culprit}: {error}") from error.__cause__
-    except MemoryError as error:
-        raise TooLargeError(f"{culprit}: {error}") from error
-    except IndexError as error:
-        raise InvalidIndexError(f"{culprit}: {error}") from error
-    except (ValueError, TypeError, ArithmeticError) as error:
-        raise InvalidValueError(f"{culprit}: {error}") from error
+class blaming:
+    """Name the node in any error, and report what NumPy refuses as bad input.
+
+    This is a class because a generator would cost more than many of the blocks that it guards.
+    """
+
+    __slots__ = ("culprit",)
+
+    def __init__(self, culprit: object) -> None:
+        self.culprit = culprit
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            return
+        if isinstance(error, OctavoError):
+            raise type(error)(f"{self.culprit}: {error}") from error.__cause__
+        if isinstance(error, MemoryError):
+            raise TooLargeError(f"{self.culprit}: {error}") from error
+        if isinstance(error, IndexError):
+            raise InvalidIndexError(f"{self.culprit}: {error}") from error
+        if isinstance(error, ValueError | TypeError | ArithmeticError):
+            raise InvalidValueError(f"{self.culprit}: {error}") from error
 
 
 def with_bodies(attributes: Mapping[str, Any], prepare: Callable[[Graph], Body]) -> dict[str, Any]:
