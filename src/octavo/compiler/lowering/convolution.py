@@ -56,7 +56,7 @@ def convolution(schedule: Schedule, chains: Sequence[Chain]) -> None:
     # Images have many rows, so code for fewer heights of tile costs them little.
     tile = replace(draft.tile, coarse=True)
     kernel = as_winograd(schedule, draft) or Gemm.of(
-        draft.batch, draft.source, tile, [draft.section]
+        schedule.target, draft.batch, draft.source, tile, [draft.section]
     )
     add_step(schedule, kernel, "conv", [draft])
 

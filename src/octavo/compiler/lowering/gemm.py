@@ -186,11 +186,11 @@ def _add_products(schedule: Schedule, drafts: Sequence[Draft]) -> None:
     first, sections = drafts[0], [draft.section for draft in drafts]
     m, tile = first.source.m, first.section.microkernel.gemv_tile()
     kernel: Kernel
-    kernel = gemm = Gemm.of(first.batch, first.source, first.tile, sections)
+    kernel = gemm = Gemm.of(schedule.target, first.batch, first.source, first.tile, sections)
     is_wide = any(isinstance(x.n, int) and x.n >= _FEWEST_STREAMED for x in sections)
     if tile and is_wide and (m == 1 or (schedule.caches and isinstance(m, Dim))):
         one_row = replace(first.source, shape=(1,) * len(first.source.shape))
-        gemv = Gemm.of(first.batch, one_row, tile, sections)
+        gemv = Gemm.of(schedule.target, first.batch, one_row, tile, sections)
         kernel = gemv if m == 1 else GemmOrGemv(gemm, gemv)
     add_step(schedule, kernel, "matmul", drafts)
 

@@ -156,6 +156,7 @@ class Avx512Vnni(Avx512):
     name = "avx512vnni"
     features = (*Avx512.features, "avx512vnni")
     has_dot = True
+    dots_unrolled = 1  # Its tiles have enough products in one step.
 
     def dot(self, total: Vec, x: Vec, y: Vec) -> Vec:
         return self.in_pieces("llvm.x86.avx512.vpdpbusd.512", 64, _I32, total, x, y)

@@ -5,17 +5,19 @@ They hold nearly all of a GEMM's code, and one copy of each serves many layers a
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
 from octavo.jit.builder import Builder
 from octavo.jit.memory import Pointer
-from octavo.jit.values import I64, U8, Index, Vec
+from octavo.jit.values import I64, U8, Index, Multiple, Vec
 from octavo.kernels.access import Access
 from octavo.kernels.gemm.epilogue import Line
-from octavo.kernels.gemm.im2col import Im2col, RowCursor
+from octavo.kernels.gemm.im2col import Im2col, Odometer, Window
 from octavo.kernels.gemm.microkernel import Block, Microkernel, Tile
-from octavo.runtime.kernel import Subroutine
+from octavo.runtime.kernel import Regions, Subroutine
 
 Scratch = tuple[tuple[str, Pointer], ...]
 
@@ -34,11 +36,18 @@ class PackRows(Subroutine):
         plain = not source.axes and len(source.shape) == 1 and microkernel.only_reads(source.k)
         in_place = Access(source.source.at(first_row), source.source.strides) if plain else None
         block = Block(b, self.tile, source.k, 0, first_row, rows, dict(self.scratch), in_place)
-        cursor, padding = RowCursor(b, source, first_row), microkernel.padding(block)
+        cursor, padding = Odometer(b, source.shape, first_row), microkernel.padding(block)
         for top in b.range(0, rows, self.tile.height, nonempty=True):
             height = block.tile_height(top)
             for row in () if in_place else b.range(height, nonempty=True):
-                cursor.copy(microkernel.staging(block, top, row), padding)
+                window = Window(source, cursor.position)
+                staging = microkernel.staging(block, top, row)
+                if source.in_place:
+                    window.locate(partial(block.note_piece, top + row), staging, padding)
+                else:
+                    window.copy(staging, padding)
+                    if microkernel.is_indirect:
+                        block.note_piece(top + row, 0, staging)
                 cursor.advance(b.index(top + row + 1) < rows)
             microkernel.pack_tile(block, top, height)
 
@@ -54,10 +63,32 @@ class MultiplyPanels(Subroutine):
     first_row: Vec
     rows: Vec
     scratch: Scratch
+    piece_length: Index
+
+    @classmethod
+    def of(
+        cls,
+        microkernel: Microkernel,
+        tile: Tile,
+        source: Im2col,
+        n: Index,
+        rows: tuple[Vec, Vec],
+        scratch: Scratch,
+    ) -> MultiplyPanels:
+        """Forget as much of K as costs nothing, so that more layers share the code. `rows` are the
+        block's first and their number."""
+        b, k = rows[0].b, source.k
+        length: Index = 0
+        if microkernel.is_indirect:
+            k, length = (_unknown(b, x) for x in (k, source.piece_length if source.in_place else k))
+        elif isinstance(k, Multiple):
+            k = Multiple(k, 32)
+        return cls(microkernel, tile, k, n, *rows, scratch, length)
 
     def emit(self, b: Builder, *arguments: Vec) -> None:
         column, lines = arguments
-        block = Block(b, self.tile, self.k, self.n, self.first_row, self.rows, dict(self.scratch))
+        sizes = self.k, self.n, self.first_row, self.rows
+        block = Block(b, self.tile, *sizes, dict(self.scratch), piece_length=self.piece_length)
         multiply = self.microkernel.multiplier(block, column)
         for top in b.range(0, self.rows, self.tile.height, nonempty=True):
             _prefetch_rows(b, Pointer.at(lines, I64), top, self.tile.height)
@@ -66,6 +97,21 @@ class MultiplyPanels(Subroutine):
                 with b.when(height.equals(candidate)):
                     multiply(top, candidate)
         self.microkernel.complete(block, column)
+
+
+def core_regions(microkernel: Microkernel, tile: Tile, source: Im2col, rows: Index) -> Regions:
+    """Return the scratch memory that both halves share, for a block of this many rows."""
+    pieces = math.prod(source.pieces) if source.in_place else 1
+    return {
+        "accumulators": (microkernel.accumulator, rows * tile.width),
+        "addresses": (I64, pieces * (rows + tile.height) if microkernel.is_indirect else 0),
+        **microkernel.regions(tile, rows, source.k),
+    }
+
+
+def _unknown(b: Builder, size: Index) -> Vec:
+    """Return a size that a subroutine will get at run time, and know nothing of."""
+    return Vec(b, b.index(size).ir, I64)
 
 
 def list_lines(b: Builder, lines: Iterable[Line], condition: Vec) -> Vec:

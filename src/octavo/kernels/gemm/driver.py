@@ -11,14 +11,15 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from octavo.graph.dims import ceil_div, product
+from octavo.graph.dims import ceil_div, product, typical
 from octavo.graph.memoizing import memoized
-from octavo.jit.builder import Builder, Span
-from octavo.jit.indices import is_constant, max_size, min_size, unravel
+from octavo.jit.builder import Builder
+from octavo.jit.indices import max_size, min_size, unravel
 from octavo.jit.memory import Pointer
-from octavo.jit.values import LANES, Index, Multiple, Vec
+from octavo.jit.targets.target import Target
+from octavo.jit.values import LANES, Index, Vec
 from octavo.kernels.elementwise.expressions import cost
-from octavo.kernels.gemm.core import MultiplyPanels, PackRows, list_lines
+from octavo.kernels.gemm.core import MultiplyPanels, PackRows, core_regions, list_lines
 from octavo.kernels.gemm.epilogue import Epilogue, EpilogueEmitter
 from octavo.kernels.gemm.im2col import Im2col
 from octavo.kernels.gemm.microkernel import Microkernel, Tile
@@ -32,8 +33,8 @@ from octavo.runtime.staging import (
 
 # A block of rows should leave room in a 512 KB second-level cache for weights and results.
 _BLOCK_BYTES, _BLOCK_ROWS = 256 * 1024, 204
-# With taller tiles than this, a row pitch that is not compiled in takes too many registers.
-_TALLEST_FOR_ANY_K = 8
+# A piece of a window that is shorter than this, in bytes, is not worth a loop of its own.
+_SHORTEST_PIECE = 32
 
 
 @dataclass(frozen=True)
@@ -75,19 +76,26 @@ class Gemm(Kernel):
 
     @classmethod
     def of(
-        cls, batch: tuple[Index, ...], source: Im2col, tile: Tile, sections: Sequence[Section]
+        cls,
+        target: Target,
+        batch: tuple[Index, ...],
+        source: Im2col,
+        tile: Tile,
+        sections: Sequence[Section],
     ) -> Gemm:
         """A network's layers come in dozens of sizes, and code for each would be slow to compile.
         So this leaves to run time every size that costs nothing there."""
         widths = tuple(section.n for section in sections)
         row_bytes = sections[0].microkernel.row_bytes(source.k)
         blocking = _blocking(source.m, widths, source.k, row_bytes, tile)
-        any_k = tile.height <= _TALLEST_FOR_ANY_K
+        in_place = _reads_in_place(target, source, sections[0].microkernel)
+        unit = (LANES if source.axes else 1) if in_place else 32
         source = replace(
             source,
             source=at_run_time(source.source),
             shape=at_run_time(source.shape),
-            channels=multiple_at_run_time(source.channels, 32) if any_k else source.channels,
+            channels=multiple_at_run_time(source.channels, unit),
+            in_place=in_place,
             axes=tuple(replace(axis, size=at_run_time(axis.size)) for axis in source.axes),
         )
         compiled_n = tuple(x.microkernel.compiled_n(x.n) for x in sections)
@@ -106,19 +114,13 @@ class Gemm(Kernel):
         return product(self.batch) * (self.source.m + 4) * columns * per_result // 40
 
     def regions(self) -> Regions:
-        rows, microkernel = self.blocking.max_rows, self.sections[0].microkernel
-        return {
-            "accumulators": (microkernel.accumulator, rows * self.tile.width),
-            **microkernel.regions(self.tile, rows, self.source.k),
-        }
+        microkernel = self.sections[0].microkernel
+        return core_regions(microkernel, self.tile, self.source, self.blocking.max_rows)
 
     def emit(self, b: Builder, job: Job) -> None:
         tile, blocking, scratch = self.tile, self.blocking, tuple(job.scratch.items())
         epilogues = [EpilogueEmitter(b, section.epilogue) for section in self.sections]
         widths = [section.n for section in self.sections]
-        # Keeping only that K is a multiple of 32 lets windows of any size share a microkernel.
-        k = self.source.k
-        k = Multiple(k, 32) if isinstance(k, Multiple) else k
         packed = b.variable(-1)
         for task in job.tasks():
             block = task // blocking.chunks
@@ -134,7 +136,10 @@ class Gemm(Kernel):
                 PackRows(source, packer, tile, scratch).bind(b)(first_row, rows)
             for turn in b.range(len(matrices)):
                 microkernel, n = select_at_run_time(turn, matrices)
-                multiply = MultiplyPanels(microkernel, tile, k, n, first_row, rows, scratch).bind(b)
+                core = MultiplyPanels.of(
+                    microkernel, tile, self.source, n, (first_row, rows), scratch
+                )
+                multiply = core.bind(b)
                 part = task - block * blocking.chunks
                 for column in self._share(b, part, select_at_run_time(turn, widths)):
                     lines = b.variable(0)
@@ -144,7 +149,7 @@ class Gemm(Kernel):
                         )
                     multiply(column, lines.value)
                     for i in _on_turn(b, turn, len(epilogues)):
-                        for place, span in self._spans(b, widths[i], column, epilogues[i].lanes):
+                        for place, span in tile.spans(b, widths[i], column, epilogues[i].lanes):
                             first: Pointer = job.scratch["accumulators"] + place
                             epilogues[i].finish(
                                 batch,
@@ -183,25 +188,6 @@ class Gemm(Kernel):
         lines = (line for start in starts for line in epilogue.lines(batch, row, start, width))
         return list_lines(b, lines, epilogue.starts_line(column) | (self.tile.vectors > 1))
 
-    def _spans(
-        self, b: Builder, n: Index, column: Index, together: int
-    ) -> Iterator[tuple[Index, Span]]:
-        """Cover the real columns of a tile, giving each span's place in the tile too."""
-        width = self.tile.width
-        if self.tile.apart:
-            for place in b.range(0, width, LANES):
-                start = column + place // LANES * self.tile.reach(n)[0]
-                with b.when(b.index(start) < n):
-                    end = min_size(start + LANES, n)
-                    yield from ((place, span) for span in b.spans(end, start, total=n))
-            return
-        lanes = LANES if together % width else width
-        if lanes == width and is_constant(n % lanes, 0):
-            yield 0, Span(column, lanes, None)
-            return
-        for span in b.spans(min_size(column + width, n), column, total=n, lanes=lanes):
-            yield span.start - column, span
-
 
 @memoized
 def _blocking(
@@ -228,6 +214,12 @@ def _blocking(
     chunk = step * max_size(1, min_size(4 // tile.vectors, 1024 // max_size(1, k)))
     sizes = (max_rows, ceil_div(m, block_rows), block_rows, ceil_div(reach, chunk), chunk)
     return Blocking(*(RunTimeSize(x) if isinstance(x, int) else x for x in sizes))
+
+
+def _reads_in_place(target: Target, source: Im2col, microkernel: Microkernel) -> bool:
+    length = source.piece_length
+    is_long = not source.axes or typical(length) * source.source.dtype.itemsize >= _SHORTEST_PIECE
+    return is_long and microkernel.reads_in_place(target, length)
 
 
 def _on_turn(b: Builder, turn: Index, count: int) -> Iterator[int]:

@@ -14,7 +14,7 @@ from octavo.jit.indices import is_constant, max_size, min_size
 from octavo.jit.memory import Pointer
 from octavo.jit.values import F32, I64, LANES, Index, Vec
 from octavo.kernels.access import Access, StagedPointer, emitted
-from octavo.kernels.gemm.core import MultiplyPanels, PackRows, Scratch, list_lines
+from octavo.kernels.gemm.core import MultiplyPanels, PackRows, Scratch, core_regions, list_lines
 from octavo.kernels.gemm.im2col import Im2col
 from octavo.kernels.gemm.microkernel import Microkernel, Tile
 from octavo.runtime.kernel import Job, Kernel, Regions
@@ -130,13 +130,15 @@ class GroupedGemm(Kernel):
 
     def regions(self) -> Regions:
         rows, (tile, gemv_tile) = self.groups.block_rows, self.tiles
-        for_one_row = self.microkernel.regions(gemv_tile, 2, self.k)
+        source = Im2col(self.source, (rows,), self.k)
+        for_one_row = core_regions(self.microkernel, gemv_tile, source, 2)
         return {
             "sorted_rows": (F32, rows * self.k),
-            "accumulators": (F32, rows * max(tile.width, gemv_tile.width)),
             **{
                 name: (dtype, max_size(count, for_one_row[name][1]))
-                for name, (dtype, count) in self.microkernel.regions(tile, rows, self.k).items()
+                for name, (dtype, count) in core_regions(
+                    self.microkernel, tile, source, rows
+                ).items()
             },
         }
 
@@ -163,10 +165,12 @@ class GroupedGemm(Kernel):
     def _row(self, matrix: Access, number: Vec) -> Pointer:
         return matrix.at(number // self.groups.slots, number % self.groups.slots)
 
+    def _sorted(self, job: Job, rows: Vec) -> Im2col:
+        return Im2col(Access(job.scratch["sorted_rows"], (self.k,)), (rows,), self.k)
+
     def _pack(self, b: Builder, job: Job, microkernel: Microkernel, tile: Tile, rows: Vec) -> None:
-        source = Im2col(Access(job.scratch["sorted_rows"], (self.k,)), (rows,), self.k)
         packer = microkernel.packing_for([(microkernel, self.compiled_n)])
-        PackRows(source, packer, tile, _shared(job)).bind(b)(0, rows)
+        PackRows(self._sorted(job, rows), packer, tile, _shared(job)).bind(b)(0, rows)
 
     def _multiply(
         self,
@@ -179,8 +183,8 @@ class GroupedGemm(Kernel):
         part: Vec,
     ) -> None:
         """Multiply a block by one part of the columns, and store each row where it belongs."""
-        sizes = self.k, self.compiled_n, b.index(0), rows
-        multiply = MultiplyPanels(microkernel, tile, *sizes, _shared(job)).bind(b)
+        sizes = self._sorted(job, rows), self.compiled_n, (b.index(0), rows)
+        multiply = MultiplyPanels.of(microkernel, tile, *sizes, _shared(job)).bind(b)
         no_lines = list_lines(b, (), rows > 0)
         (reach, step), whole = tile.reach(self.n), is_constant(self.n % LANES, 0)
         first, stop = (end * ceil_div(reach, step) // self._chunks for end in (part, part + 1))

@@ -1,22 +1,25 @@
 """The left operand of a GEMM: rows of a matrix or, by im2col, windows of a channels-last image.
 
-The whole matrix of windows never exists. A thread copies only the block of rows that it is at.
+The whole matrix of windows never exists. A thread copies only the block of rows that it is at, or
+only lists their addresses, as an indirect convolution does.
 """
 
 from __future__ import annotations
 
-import itertools
 import math
 import operator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
 from octavo.graph.dims import product
 from octavo.jit.builder import Builder
-from octavo.jit.indices import offset, unravel
+from octavo.jit.indices import is_constant, offset, unravel
 from octavo.jit.memory import Pointer
 from octavo.jit.values import Index, Vec
 from octavo.kernels.access import Access
+
+_MOST_UNROLLED = 9
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,8 @@ class Im2col:
     axes: tuple[WindowAxis, ...] = ()
     # Whether the taps along the last axis follow one another in memory, and so move as one.
     adjacent: bool = False
+    # Whether the microkernel reads the rows where they lie, so that only padded ones are copied.
+    in_place: bool = False
 
     @property
     def m(self) -> Index:
@@ -57,60 +62,90 @@ class Im2col:
     def k(self) -> Index:
         return self.channels * math.prod(axis.kernel for axis in self.axes)
 
+    @property
+    def pieces(self) -> tuple[int, ...]:
+        """A row lies in memory in contiguous pieces. This is their number along each axis."""
+        kernel = tuple(axis.kernel for axis in self.axes)
+        return (*kernel[:-1], 1) if self.adjacent else kernel
 
-class RowCursor:
-    """Walks through consecutive rows without dividing."""
+    @property
+    def piece_length(self) -> Index:
+        return self.channels * self.axes[-1].kernel if self.adjacent else self.channels
 
-    def __init__(self, b: Builder, rows: Im2col, row: Index) -> None:
-        self._b, self._rows = b, rows
-        self._position = [b.variable(b.index(x)) for x in unravel(row, rows.shape)]
 
-    def advance(self, condition: Vec) -> None:
+class Odometer:
+    """Walks through the consecutive positions of a shape without dividing."""
+
+    def __init__(self, b: Builder, shape: Sequence[Index], first: Index) -> None:
+        self._b, self._shape = b, shape
+        self._position = [b.variable(b.index(x)) for x in unravel(first, shape)]
+
+    @property
+    def position(self) -> list[Vec]:
+        return [variable.value for variable in self._position]
+
+    def advance(self, condition: Vec | int = 1) -> None:
         carry = self._b.index(condition)
-        for position, size in zip(self._position[:0:-1], self._rows.shape[:0:-1], strict=True):
-            moved = position.value + carry
-            position.value = (moved < size).select(moved, 0)
-            carry = self._b.index(moved >= size)
+        for position, size in zip(self._position[:0:-1], self._shape[:0:-1], strict=True):
+            if not is_constant(size, 1):
+                moved = position.value + carry
+                position.value = (moved < size).select(moved, 0)
+                carry = self._b.index(moved >= size)
         self._position[0].value += carry
 
+
+class Window:
+    """The row at one position."""
+
+    def __init__(self, rows: Im2col, position: Sequence[Vec]) -> None:
+        self._b, self._rows, axes = position[0].b, rows, rows.axes
+        plain = len(position) - len(axes)
+        self._corner = [x * s.stride - s.pad for x, s in zip(position[plain:], axes, strict=True)]
+        self._first = rows.source.at(*position[:plain], *self._corner)
+        strides = rows.source.strides[len(rows.source.strides) - len(axes) :]
+        self._steps = [stride * s.dilation for stride, s in zip(strides, axes, strict=True)]
+
     def copy(self, row: Pointer, padding: Vec) -> None:
-        """Copy the current row, with `padding` for what lies outside the image."""
+        """Copy the row, with `padding` for what lies outside the image."""
+        length = self._rows.piece_length
+        for whole in self._b.either(self._is_whole()):
+            if not whole:
+                self._copy_padded(row, padding)
+                continue
+            for number, piece in self._pieces():
+                (row + length * number).copy_from(piece, length)
+
+    def locate(self, note: Callable[[Index, Pointer], None], spare: Pointer, padding: Vec) -> None:
+        """Pass each piece's number and address to `note`. A padded row is copied to `spare`."""
+        for whole in self._b.either(self._is_whole()):
+            if not whole:
+                self._copy_padded(spare, padding)
+            for number, piece in self._pieces():
+                note(number, piece if whole else spare + self._rows.piece_length * number)
+
+    def _pieces(self) -> Iterator[tuple[Index, Pointer]]:
+        pieces = self._rows.pieces
+        count = math.prod(pieces)
+        for number in range(count) if count <= _MOST_UNROLLED else self._b.range(count):
+            yield number, self._first + offset(unravel(number, pieces), self._steps)
+
+    def _is_whole(self) -> Vec | bool:
+        axes = self._rows.axes
+        return self._is_inside(self._corner, [axis.reach for axis in axes]) if axes else True
+
+    def _is_inside(self, starts: list[Vec], lengths: list[int]) -> Vec:
+        ends = zip(starts, lengths, self._rows.axes, strict=True)
+        return reduce(operator.and_, ((x >= 0) & (x + n <= s.size) for x, n, s in ends))
+
+    def _copy_padded(self, row: Pointer, padding: Vec) -> None:
         b, axes, channels = self._b, self._rows.axes, self._rows.channels
-        position = [variable.value for variable in self._position]
-        plain = position[: len(position) - len(axes)]
-        corner = [x * s.stride - s.pad for x, s in zip(position[len(plain) :], axes, strict=True)]
-        first = self._rows.source.at(*plain, *corner)
-        if not axes:
-            row.copy_from(first, channels)
-            return
-        strides = self._rows.source.strides[-len(axes) :]
-        steps = tuple(stride * s.dilation for stride, s in zip(strides, axes, strict=True))
-        kernel = tuple(axis.kernel for axis in axes)
-
-        def inside(starts: list[Vec], lengths: list[int]) -> Vec:
-            ends = zip(starts, lengths, axes, strict=True)
-            return reduce(operator.and_, ((x >= 0) & (x + n <= s.size) for x, n, s in ends))
-
-        with b.branch(inside(corner, [axis.reach for axis in axes])) as (whole, partly):
-            with whole:
-                run = kernel[-1] if self._rows.adjacent else 1
-                runs = (*kernel[:-1], kernel[-1] // run)
-                if math.prod(runs) <= 9:
-                    for i, tap in enumerate(itertools.product(*map(range, runs))):
-                        (row + channels * (i * run)).copy_from(
-                            first + offset(list(tap), steps), channels * run
-                        )
+        kernel = [axis.kernel for axis in axes]
+        for j in b.range(math.prod(kernel)):
+            taps = unravel(j, kernel)
+            at = [x + t * s.dilation for x, t, s in zip(self._corner, taps, axes, strict=True)]
+            for real in b.either(self._is_inside(at, [1] * len(at))):
+                if real:
+                    source = self._first + offset(taps, self._steps)
+                    (row + j * channels).copy_from(source, channels)
                 else:
-                    for j in b.range(math.prod(runs)):
-                        (row + channels * run * j).copy_from(
-                            first + offset(unravel(j, runs), steps), channels * run
-                        )
-            with partly:
-                for j in b.range(math.prod(kernel)):
-                    taps = unravel(j, kernel)
-                    at = [x + t * s.dilation for x, t, s in zip(corner, taps, axes, strict=True)]
-                    with b.branch(inside(at, [1] * len(at))) as (real, outside):
-                        with real:
-                            (row + j * channels).copy_from(first + offset(taps, steps), channels)
-                        with outside:
-                            (row + j * channels).fill(padding, channels)
+                    (row + j * channels).fill(padding, channels)

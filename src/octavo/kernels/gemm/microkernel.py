@@ -7,17 +7,17 @@ it supports, on which targets, and has its own tile and weight layout. `microker
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import ClassVar, Self, TypeAlias
 
 from octavo.dtypes.elements import Element
 from octavo.graph.dims import ceil_div, round_up
-from octavo.jit.builder import Builder
-from octavo.jit.indices import min_size
+from octavo.jit.builder import Builder, Span
+from octavo.jit.indices import is_constant, min_size
 from octavo.jit.memory import Pointer, Variable
 from octavo.jit.targets.target import Target
-from octavo.jit.values import I32, LANES, U8, Index, Vec
+from octavo.jit.values import I32, I64, LANES, U8, Index, Vec
 from octavo.kernels.access import Access
 from octavo.kernels.gemm.layouts.nibble_panels import NibblePanels
 from octavo.kernels.gemm.packing import MatrixLayout
@@ -28,6 +28,8 @@ from octavo.runtime.staging import RunTimeSize
 Accumulators: TypeAlias = Sequence[Sequence[Variable]]
 
 _LEAD_BYTES = 1024
+# Each row of a tile takes a scalar register for its address.
+_TALLEST = 8
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ class Tile:
         widest = max(1, target.registers // 8)
         panels = ceil_div(n, LANES) if isinstance(n, int) and n else widest
         vectors = ceil_div(panels, ceil_div(panels, widest))
-        return cls(min(12, target.registers * 3 // 4 // vectors), vectors)
+        return cls(min(_TALLEST, target.registers * 3 // 4 // vectors), vectors)
 
     @property
     def width(self) -> int:
@@ -96,11 +98,30 @@ class Tile:
         gap = self.reach(n)[0] if self.apart else LANES
         return [column, *(column + gap * i for i in range(1, self.vectors))]
 
+    def spans(
+        self, b: Builder, n: Index, column: Index, together: int
+    ) -> Iterator[tuple[Index, Span]]:
+        """Cover the real columns, giving each span's place in the tile too. Several spans will
+        make up `together` lanes."""
+        width = self.width
+        if self.apart:
+            for place in b.range(0, width, LANES):
+                start = column + place // LANES * self.reach(n)[0]
+                with b.when(b.index(start) < n):
+                    end = min_size(start + LANES, n)
+                    yield from ((place, span) for span in b.spans(end, start, total=n))
+            return
+        lanes = LANES if together % width else width
+        if lanes == width and is_constant(n % lanes, 0):
+            yield 0, Span(column, lanes, None)
+            return
+        for span in b.spans(min_size(column + width, n), column, total=n, lanes=lanes):
+            yield span.start - column, span
+
     @property
     def heights(self) -> list[int]:
         """The heights that get code. A last, short tile takes the lowest that covers it."""
-        shorter: tuple[int, ...] = (1, 4, 8) if self.height > 8 else (1, 2, 4)
-        shorter = shorter[1:2] if self.coarse else shorter
+        shorter = (2,) if self.coarse else (1, 2, 4)
         return [*(height for height in shorter if height < self.height), self.height]
 
     @property
@@ -124,6 +145,22 @@ class Block:
     scratch: dict[str, Pointer]
     # The rows, if they are read where they lie instead of being gathered.
     in_place: Access | None = None
+    # For an indirect microkernel, how many activations lie together at each address.
+    piece_length: Index = 0
+
+    def note_piece(self, row: Index, number: Index, first: Pointer) -> None:
+        """Tell an indirect microkernel where a piece of a row lies."""
+        self.scratch["addresses"][(self.rows + self.tile.height) * number + row] = first.address
+
+    def pieces(
+        self, top: Index, height: int, dtype: Element
+    ) -> Iterator[tuple[Index, list[Pointer]]]:
+        """Loop over the pieces of a tile's rows, giving where they start in K and in memory."""
+        listed = self.b.variable((self.scratch["addresses"] + top).address)
+        for start in self.b.range(0, self.k, self.piece_length):
+            addresses = Pointer.at(listed.value, I64)
+            yield start, [Pointer.at(addresses[row], dtype) for row in range(height)]
+            listed.value = (addresses + (self.rows + self.tile.height)).address
 
     def row_in_place(self, row: Index) -> Pointer | None:
         if self.in_place is None:
@@ -162,6 +199,8 @@ class Microkernel(ABC):
     accumulator: ClassVar[Element]
     # The layout that plain matrices are packed in. Blocked weights come in `Problem.blocks`.
     layout: ClassVar[type[MatrixLayout]]
+    # Whether `multiplier` finds its rows through `Block.pieces`, and so serves for any K.
+    is_indirect: ClassVar[bool] = False
 
     weights: Access
 
@@ -213,6 +252,10 @@ class Microkernel(ABC):
     @abstractmethod
     def padding(self, block: Block) -> Vec:
         """The activation that stands for zero."""
+
+    def reads_in_place(self, target: Target, piece_length: Index) -> bool:
+        """Whether `multiplier` can take pieces of this length as they are, without copies."""
+        return False
 
     def only_reads(self, k: Index) -> bool:
         """Whether only `pack_tile` uses a gathered row, and neither writes nor reads past it."""

@@ -24,6 +24,8 @@ from octavo.kernels.gemm.microkernels.int8 import Int8Microkernel, retyped
 
 @dataclass(frozen=True)
 class DotMicrokernel(Int8Microkernel):
+    is_indirect = True
+
     @classmethod
     def supports(cls, target: Target, problem: Problem) -> bool:
         return target.has_dot and super().supports(target, problem)
@@ -31,6 +33,10 @@ class DotMicrokernel(Int8Microkernel):
     @classmethod
     def activations(cls, target: Target) -> Element:
         return target.dot_input
+
+    def reads_in_place(self, target: Target, piece_length: Index) -> bool:
+        as_they_are = self.dtype == target.dot_input and not self.weight_zero_points
+        return as_they_are and is_constant(piece_length % 4, 0)
 
     def pack_tile(self, block: Block, top: Index, height: Index) -> None:
         b, wanted = block.b, block.b.target.dot_input
@@ -51,14 +57,16 @@ class DotMicrokernel(Int8Microkernel):
         wanted, (panels, prefetcher) = block.b.target.dot_input, self.panels(block, column)
 
         def multiply(top: Index, height: int) -> None:
-            rows = [self.staging(block, top, row).view(wanted) for row in range(height)]
             shifted, is_whole = self.is_shifted(wanted), height == block.tile.height
             accumulators = self.corrections(block, column, top, height, shifted=shifted)
             quads = block.b.target.dots_unrolled if is_whole else 1
-            rest = block.k % (4 * quads) if quads > 1 else 0
-            _add_products(rows, panels, (0, block.k - rest, quads), accumulators, prefetcher)
-            if not is_constant(rest, 0):
-                _add_products(rows, panels, (block.k - rest, block.k, 1), accumulators, prefetcher)
+            length = block.piece_length
+            whole = length - length % (4 * quads) if quads > 1 else length
+            for start, rows in block.pieces(top, height, wanted):
+                weights = [panel + start * LANES for panel in panels]
+                _add_products(rows, weights, (0, whole, quads), accumulators, prefetcher)
+                if quads > 1:
+                    _add_products(rows, weights, (whole, length, 1), accumulators, prefetcher)
             block.store(top, accumulators)
 
         return multiply

@@ -35,6 +35,7 @@ def multiply_add(total: Vec, x: Vec, w: Vec) -> Vec:
 @dataclass(frozen=True)
 class FloatMicrokernel(Microkernel):
     accumulator = F32
+    is_indirect = True
     layout: ClassVar[type[FloatPanels]] = FloatPanels
 
     @classmethod
@@ -56,6 +57,9 @@ class FloatMicrokernel(Microkernel):
     def padding(self, block: Block) -> Vec:
         return block.b.constant(0, F32)
 
+    def reads_in_place(self, target: Target, piece_length: Index) -> bool:
+        return True
+
     def panels(self, block: Block, column: Index) -> tuple[list[Pointer], Prefetcher]:
         size, held = self.layout(block.k, block.n).panel_bytes, self.layout.held
         panels = [self.weights.at() + number * size for number in block.panel_numbers(column)]
@@ -67,9 +71,12 @@ class FloatMicrokernel(Microkernel):
         panels, prefetcher = self.panels(block, column)
 
         def multiply(top: Index, height: int) -> None:
-            rows = [self.staging(block, top, row) for row in range(height)]
-            accumulators = [[b.variable(b.constant(0, F32, LANES)) for _ in panels] for _ in rows]
-            _add_products(rows, panels, block.k, accumulators, prefetcher)
+            accumulators = [
+                [b.variable(b.constant(0, F32, LANES)) for _ in panels] for _ in range(height)
+            ]
+            for start, rows in block.pieces(top, height, F32):
+                weights = [panel + start * LANES for panel in panels]
+                _add_products(rows, weights, block.piece_length, accumulators, prefetcher)
             block.store(top, accumulators)
 
         return multiply

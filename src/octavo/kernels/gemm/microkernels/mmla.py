@@ -73,6 +73,9 @@ class MmlaMicrokernel(DotMicrokernel):
     def supports(cls, target: Target, problem: Problem) -> bool:
         return target.has_matrix_multiply and super().supports(target, problem)
 
+    def reads_in_place(self, target: Target, piece_length: Index) -> bool:
+        return False
+
     def regions(self, tile: Tile, rows: Index, k: Index) -> Regions:
         return {**super().regions(tile, rows, k), "panel": (I8, round_up(k, _STEP) * LANES)}
 

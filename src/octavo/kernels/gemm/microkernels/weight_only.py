@@ -24,6 +24,9 @@ class WeightOnlyMicrokernel(BlockedMicrokernel, FloatMicrokernel):
     def supports(cls, target: Target, problem: Problem) -> bool:
         return problem.blocks is not None and not problem.quantizes_activations
 
+    def reads_in_place(self, target: Target, piece_length: Index) -> bool:
+        return False
+
     def regions(self, tile: Tile, rows: Index, k: Index) -> Regions:
         floats = tile.vectors * self.blocks.depth * LANES
         return {**super().regions(tile, rows, k), "panels": (F32, floats)}
