@@ -14,6 +14,7 @@ from octavo.files import FilePath, has_extension, refuse_overwrite
 from octavo.formats.onnx_document import Document
 from octavo.formats.onnx_reader import Source
 from octavo.formats.onnx_writer import write_onnx
+from octavo.quantizer.calibration.batches import unbatched
 from octavo.quantizer.calibration.samples import (
     LARGEST_BATCH,
     SampleSource,
@@ -36,7 +37,7 @@ from octavo.quantizer.report.findings import ModelReport
 from octavo.quantizer.report.judge import Budget, budget_used
 from octavo.quantizer.report.report import Report
 from octavo.quantizer.report.yardstick import Yardstick
-from octavo.quantizer.running import Feeds
+from octavo.quantizer.running import Feeds, Runner
 from octavo.quantizer.search import Search
 from octavo.quantizer.selection import select_layers
 from octavo.quantizer.sources import name_of, read_float_model
@@ -105,9 +106,13 @@ def quantize_model(
     with ExitStack() as stack:
         calibrates = mode != "dynamic"
         feeds = read_samples(samples, original.inputs, stack, 1 if calibrates else LARGEST_BATCH)
+        progress("Compiling the float model", 0, 0)
+        runner = Runner(original, threads)
+        feeds = unbatched(feeds, runner, stack) if calibrates else feeds
         calibration, unseen = hold_out(feeds) if calibrates else ((), feeds)
         measured = spread(calibration if unseen is None else unseen, _MOST_MEASURED)
-        yardstick = Yardstick(context, original, measured, budget, stack, _MEASURING_WORK)
+        yardstick = Yardstick(context, runner, measured, budget, stack, _MEASURING_WORK)
+        del runner
         if mode != "int4":
             most = max(_FEWEST_CALIBRATED, int(_CALIBRATING_WORK // yardstick.work))
             calibration = spread(calibration, most)

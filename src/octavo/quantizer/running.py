@@ -44,6 +44,7 @@ class Runner:
     every model that was made from the same one."""
 
     def __init__(self, model: Model, threads: int | None, taps: Iterable[Tap] = ()) -> None:
+        self.model = model
         self._ports, self._names = model.inputs, [port.name for port in model.outputs]
         tapped: dict[Value, Value] = {}
         for value, listener, rank in taps:

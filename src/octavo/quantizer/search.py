@@ -28,6 +28,8 @@ from octavo.quantizer.running import Runner
 _MUST_LEAVE = {CLIPPING: 0.85, LAST_BIT: 0.6, CHANNEL_SCALES: 0.75}
 # In `auto`, 1% of the cost is spent, whatever the budget, where it saves this many percent of that.
 _BARGAIN = 4
+# A model that uses no more of the budget than this is left as it is.
+_AMPLY_WITHIN = 0.2
 # The share of the cost that is the file's size. The rest is time.
 _SIZE_SHARE = 0.15
 # The search stops when a cheaper model could save no more than this share of the cost.
@@ -84,12 +86,13 @@ class Search:
     def run(self) -> Trial:
         first = self._refined()
         self.first_outputs = first.outputs
-        if not first.outputs or (first.budget_used <= 1 and not self._eager):
+        if first.budget_used <= (_AMPLY_WITHIN if self._eager else 1):
             return first
         first.blames = self.tracer.blame(first.model)
         levels = self._levels(first)
         # The last repair would leave nothing quantized.
-        return self._repaired(first, levels, repairs_in_order(levels)[:-1])
+        repaired = self._repaired(first, levels, repairs_in_order(levels)[:-1])
+        return repaired if repaired.budget_used < first.budget_used else first
 
     def _refined(self) -> Trial:
         """Try the first scheme without each of its refinements, and keep those that pay."""
@@ -150,8 +153,7 @@ class Search:
         left = sum(choices[0].error for choices in levels.values())
         errors = list(itertools.accumulate((-x.error for x in repairs), initial=left))
         costs = list(itertools.accumulate((max(x.cost, 0) for x in repairs), initial=0.0))
-        has_limits = any(output.limits for output in first.outputs)
-        least = sum(x.worth >= _BARGAIN for x in repairs) if self._eager and has_limits else 0
+        least = sum(x.worth >= _BARGAIN for x in repairs) if self._eager else 0
         # `low` repairs are too few. `high` are enough, if `best` shows that.
         low, high, best = least - 1, len(repairs), None
         count, aim = least, 0.9

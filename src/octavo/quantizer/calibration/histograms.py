@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,9 @@ _SHIFT = 20
 # Each sign has this many, down from the largest magnitude so far. The last holds all that is less.
 _BINS = 128
 _CHUNK_ELEMENTS = 1 << 17
+_ROWS_TOGETHER = 64
+# Of a larger value, only this many elements or rows are counted, picked at random.
+_COUNTED_ELEMENTS, _FEWEST_ROWS = 1 << 18, 512
 # The bins near zero are narrower than a quarter of a step, so their rounding is known. Beyond this
 # many steps, a bin's rounding errors are taken to be uniform.
 _RESOLVED_STEPS = 4
@@ -33,11 +37,18 @@ class Histogram:
         """Count finite float32 `[row, channel]`."""
         if not rows.size:
             return
-        self.low = np.minimum(self.low, rows.min(axis=0))
-        self.high = np.maximum(self.high, rows.max(axis=0))
-        self.sums += rows.sum(axis=0, dtype=np.float64)
+        # NumPy is slow to reduce many short rows, so they are taken several at a time.
+        together = math.gcd(len(rows), _ROWS_TOGETHER) if rows.flags.c_contiguous else 1
+        wide, shape = rows.reshape(len(rows) // together, -1), (together, -1)
+        self.low = np.minimum(self.low, wide.min(axis=0).reshape(shape).min(axis=0))
+        self.high = np.maximum(self.high, wide.max(axis=0).reshape(shape).max(axis=0))
+        self.sums += wide.sum(axis=0, dtype=np.float64).reshape(shape).sum(axis=0)
         self.rows += len(rows)
         self._reach(int(np.maximum(self.high, -self.low).max().view(np.int32)) >> _SHIFT & 0x7FF)
+        weight = 1.0
+        if len(rows) > (most := max(_FEWEST_ROWS, _COUNTED_ELEMENTS // rows.shape[1])):
+            picked = np.random.default_rng(self.rows).integers(len(rows), size=most)
+            rows, weight = rows[np.sort(picked)], len(rows) / most
         # Each code is a sign and a magnitude's bin, and this is where it is counted.
         codes = np.arange(4096)
         places = (codes >> 11) * _BINS + np.clip(self._top - (codes & 0x7FF), 0, _BINS - 1)
@@ -46,7 +57,7 @@ class Histogram:
             counts = self.counts[first : first + width].reshape(-1)
             found = places.take(rows[:, first : first + width].view(np.uint32) >> _SHIFT)
             found += np.arange(found.shape[1]) * 2 * _BINS
-            counts += np.bincount(found.ravel(), minlength=len(counts))
+            counts += weight * np.bincount(found.ravel(), minlength=len(counts))
 
     def merged(self, other: Histogram) -> Histogram:
         result = Histogram(len(self.sums))

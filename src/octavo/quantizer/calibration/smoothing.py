@@ -21,6 +21,8 @@ from octavo.quantizer.layers import Layer
 # beyond which it is an excess.
 _STRENGTHS = ((0.25, 0.5), (0.5, 0.5), (0.75, 0.5), (1.0, 0.5))
 _FILTER_STRENGTHS = (*_STRENGTHS, (0.5, 0.1), (0.75, 0.1), (0.9, 0.1))
+# Channels that are smaller than this beside the largest are as good as dead, and may wake up.
+_LARGEST_FACTOR = 4096
 
 
 class Smoothing(NamedTuple):
@@ -75,4 +77,5 @@ def channel_energies(readers: Sequence[Layer]) -> Array:
 def _factors(histogram: Histogram, strength: float, quantile: float) -> Array:
     reaches = np.maximum(histogram.high, -histogram.low)
     ordinary = np.quantile(reaches[reaches > 0], quantile) if reaches.any() else 1
+    ordinary = max(ordinary, reaches.max() / _LARGEST_FACTOR)
     return (np.maximum(reaches / ordinary, 1) ** strength).astype(np.float32)

@@ -8,17 +8,20 @@ from numpy.lib.stride_tricks import sliding_window_view
 from octavo.dtypes.elements import Array
 
 _FRAME, _HOP = 512, 128
+_BAND_STARTS = np.unique(np.geomspace(8, _FRAME // 2, 40).astype(int) - 8)
 # A row's counterpart is sought among this many on either side of where it would be.
 _REACH = 64
 
 
 def spectrogram(sound: Array) -> Array:
-    """Return `[frame, frequency]` magnitudes. A shift of phase, which nobody hears, changes every
-    sample of a sound but not these."""
+    """Return `[frame, band]` loudnesses, in bands that widen with frequency as the ear's do. A shift
+    of phase, which nobody hears, changes every sample of a sound but not these. Loudness goes with
+    the root of the amplitude, so noise in the quiet parts counts too."""
     padded = np.pad(sound, [*[(0, 0)] * (sound.ndim - 1), (0, _FRAME)])
     frames = sliding_window_view(padded, _FRAME, axis=-1)[..., ::_HOP, :]
-    magnitudes = np.abs(np.fft.rfft(frames * np.hanning(_FRAME).astype(np.float32)))
-    return np.moveaxis(magnitudes, -2, 0).reshape(frames.shape[-2], -1).astype(np.float32)
+    powers = np.square(np.abs(np.fft.rfft(frames * np.hanning(_FRAME).astype(np.float32))))
+    loudnesses = np.add.reduceat(powers, _BAND_STARTS, axis=-1) ** 0.25
+    return np.moveaxis(loudnesses, -2, 0).reshape(frames.shape[-2], -1).astype(np.float32)
 
 
 def aligned(actual: Array, expected: Array) -> tuple[Array, Array]:

@@ -33,7 +33,7 @@ from octavo.quantizer.running import Feeds, Runner, Tap
 _TRACED_ELEMENTS = 1 << 22
 _MOST_SAMPLES = 32
 # Beyond this many multiply-adds in all, layers with little effect are traced together.
-_TRACING_WORK, _FEWEST_RUNS = 6e11, 24
+_TRACING_WORK, _FEWEST_RUNS = 4e11, 24
 _NEGLIGIBLE = 1e-6
 _LARGEST_EFFECT = 1e6
 

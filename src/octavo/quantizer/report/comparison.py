@@ -19,6 +19,7 @@ from octavo.quantizer.report.findings import LayerReport, ModelReport
 from octavo.quantizer.report.judge import Budget
 from octavo.quantizer.report.report import Report
 from octavo.quantizer.report.yardstick import Yardstick
+from octavo.quantizer.running import Runner
 from octavo.quantizer.sources import name_of, read_either, read_float_model
 
 
@@ -53,7 +54,8 @@ def compare_models(
     context = Context(prepare(reference), progress, threads)
     with ExitStack() as stack:
         feeds = read_samples(samples, reference.inputs, stack, LARGEST_BATCH)
-        yardstick = Yardstick(context, reference, feeds, budget, stack)
+        progress("Compiling the float model", 0, 0)
+        yardstick = Yardstick(context, Runner(reference, threads), feeds, budget, stack)
         found, seconds = [], None
         if yardstick.timed is not None:
             runner = yardstick.compiled(model)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -94,7 +95,8 @@ def _has_unit_rows(x: Array) -> bool:
 
 
 def _is_sound(x: Array) -> bool:
-    if x.shape[-1] < _SHORTEST_SOUND or x.ndim > 3 or not np.abs(x).max() <= 2:
+    channels = math.prod(x.shape[1:-1])
+    if x.shape[-1] < _SHORTEST_SOUND or channels > 2 or not np.abs(x).max() <= 2:
         return False
     return bool(abs(x.mean()) < 0.2 * x.std() and np.diff(x).std() < x.std())
 

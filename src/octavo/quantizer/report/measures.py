@@ -16,7 +16,7 @@ from octavo.quantizer.masks import filled
 # A measure is kept as a total and what that is divided by, which both add up over samples.
 Sums = tuple[float, float]
 _WRONG: Sums = (math.inf, 0)
-_CHUNK_ELEMENTS = 1 << 20
+_CHUNK_ELEMENTS = 1 << 17
 # A class that the float model gives any chance counts as having at least this one.
 _LEAST_CHANCE = 1e-12
 
@@ -112,7 +112,6 @@ def _cosine_distances(actual: Array, expected: Array) -> Array:
 
 
 def _log_chances(rows: Array, are_probabilities: bool) -> Array:
-    wide = rows.astype(np.float64)
-    logits = np.log(wide.clip(0)) if are_probabilities else wide
+    logits = np.log(rows.clip(0)) if are_probabilities else rows
     logits = np.maximum(logits - logits.max(axis=1, keepdims=True), math.log(_LEAST_CHANCE))
     return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))

@@ -19,7 +19,7 @@ _EXAMPLES = 4
 
 class Yardstick:
     """The float model's outputs on some samples, and its speed. Without samples, inputs are
-    invented to time it on.
+    invented to time it on. `runner` has the model as it was read.
 
     `work` is the multiply-adds of a run on the first sample. If all the samples would take more
     than `most_work`, fewer are used.
@@ -28,7 +28,7 @@ class Yardstick:
     def __init__(
         self,
         context: Context,
-        original: Model,
+        runner: Runner,
         samples: Sequence[Feeds],
         budget: Budget,
         stack: ExitStack,
@@ -38,8 +38,6 @@ class Yardstick:
         self.notes: list[str] = []
         self.timed: Feeds | None = None
         self.seconds: float | None = None
-        context.progress("Compiling the float model", 0, 0)
-        runner = Runner(original, context.threads)
         self.work = max(1, runner.work(samples[0])) if samples else 1
         if most_work:
             samples = spread(samples, max(_EXAMPLES, int(most_work // self.work)))
@@ -47,7 +45,7 @@ class Yardstick:
         task = tracked(samples, len(samples), "Running the float model", context.progress)
         outputs = map(runner, task)
         examples = [x for _, x in zip(range(_EXAMPLES), outputs, strict=False)]
-        self.judge = Judge(original, examples, budget)
+        self.judge = Judge(runner.model, examples, budget)
         self._expected = Spool(stack, map(self.judge.kept, examples))
         del examples
         for one in outputs:
