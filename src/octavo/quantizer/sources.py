@@ -32,6 +32,11 @@ def read_either(source: Source) -> tuple[Model, int]:
     return load(source).model, size
 
 
+def files_of(source: Source) -> tuple[Path, ...]:
+    """Return all the files that a model of either format is read from."""
+    return (Path(str(source)),) if _is_packed(source) else read_document(source).files
+
+
 def name_of(source: Source) -> str:
     return str(source) if isinstance(source, str | os.PathLike) else "a model in memory"
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import pickle
 import tempfile
+import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -17,13 +18,16 @@ from octavo.files import FilePath
 from octavo.formats.npz import read_feed_rows
 from octavo.graph.model import Port
 from octavo.ops.core.interpreter import blaming
+from octavo.quantizer.calibration.tokens import as_batches, completed, needed_ports, token_port
 from octavo.quantizer.running import Feeds
 from octavo.session.feeds import accepted, check_names
 
 # A model is measured on batches as they are given, up to this size.
 LARGEST_BATCH = 32
 
-SampleSource: TypeAlias = "FilePath | Feeds | Iterable[Feeds | FilePath | np.ndarray[Any, Any]]"
+SampleSource: TypeAlias = (
+    "FilePath | Feeds | Iterable[Feeds | FilePath | np.ndarray[Any, Any] | list[int]]"
+)
 
 
 class Spool(Sequence[Any]):
@@ -81,22 +85,35 @@ def read_samples(
     if source is None:
         return []
 
-    def is_stacked(feeds: Feeds) -> bool:
-        pieces = _pieces(feeds, ports, batch)
-        return bool(pieces) and len(pieces) == len(feeds[ports[0].name])
+    def in_file(path: Path) -> Iterator[Feeds]:
+        names = _names_in(path)
+        held = ports if len(names) >= len(ports) else needed_ports(ports, names)
+
+        def is_stacked(feeds: Feeds) -> bool:
+            pieces = _pieces(feeds, held, batch)
+            is_text = all(np.ndim(x) == 1 for x in feeds.values()) and token_port(held)
+            return bool(pieces) and len(pieces) == len(feeds[held[0].name]) and not is_text
+
+        return read_feed_rows(path, held, is_stacked)
 
     def checked(source: SampleSource) -> Iterator[Feeds]:
         for number, item in enumerate(_items(source)):
             label = f"sample {number}"
             parts: Iterable[Any] = [item]
             if isinstance(item, str | os.PathLike):
-                label, parts = str(item), read_feed_rows(Path(item), ports, is_stacked)
-            elif isinstance(item, np.ndarray) and len(ports) == 1:
-                parts = [{ports[0].name: item}]
-            for feeds in parts:
+                label, parts = str(item), in_file(Path(item))
+            elif isinstance(item, np.ndarray | list) and len(needed := needed_ports(ports)) == 1:
+                parts = [{needed[0].name: item}]
+            for part in parts:
                 with blaming(label):
-                    check_names(feeds, ports, ())
-                    for one in split(feeds, ports, batch):
+                    given = part if isinstance(part, Mapping) else ()
+                    held = needed_ports(ports, given)
+                    check_names(part, held, ports)
+                    batches = (
+                        x for feeds in as_batches(part, ports) for x in split(feeds, held, batch)
+                    )
+                    for one in (completed(feeds, ports) for feeds in batches):
+                        check_names(one, ports, ())
                         yield {port.name: accepted(one.get(port.name), port) for port in ports}
 
     if not (samples := Spool(stack, checked(source))):
@@ -116,6 +133,13 @@ def sample_files(source: SampleSource | None) -> list[FilePath]:
     return [item for item in items if isinstance(item, str | os.PathLike)]
 
 
+def _names_in(path: Path) -> list[str]:
+    """Return the names of an `.npz` file's arrays. Reading the file reports any fault in it."""
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return [name.removesuffix(".npy") for name in archive.namelist()]
+    return []
+
+
 def _items(source: SampleSource) -> Iterable[Any]:
     if isinstance(source, str | os.PathLike) and Path(source).is_dir():
         # macOS leaves a hidden `._` twin of each file in archives and on foreign disks.
@@ -123,6 +147,8 @@ def _items(source: SampleSource) -> Iterable[Any]:
             return files
         raise InvalidValueError(f'the folder "{source}" has no .npz or .npy files')
     if isinstance(source, str | os.PathLike | Mapping | np.ndarray):
+        return [source]
+    if isinstance(source, list) and source and isinstance(source[0], int):  # One text's ids.
         return [source]
     if hasattr(source, "get_next"):  # ONNX Runtime's CalibrationDataReader.
         return iter(source.get_next, None)

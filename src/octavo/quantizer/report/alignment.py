@@ -14,9 +14,9 @@ _REACH = 64
 
 
 def spectrogram(sound: Array) -> Array:
-    """Return `[frame, band]` loudnesses, in bands that widen with frequency as the ear's do. A shift
-    of phase, which nobody hears, changes every sample of a sound but not these. Loudness goes with
-    the root of the amplitude, so noise in the quiet parts counts too."""
+    """Return `[frame, band]` loudnesses, in bands that widen with frequency as the ear's do. A
+    shift of phase, which nobody hears, changes every sample of a sound but not these. Loudness goes
+    with the root of the amplitude, so noise in the quiet parts counts too."""
     padded = np.pad(sound, [*[(0, 0)] * (sound.ndim - 1), (0, _FRAME)])
     frames = sliding_window_view(padded, _FRAME, axis=-1)[..., ::_HOP, :]
     powers = np.square(np.abs(np.fft.rfft(frames * np.hanning(_FRAME).astype(np.float32))))
