@@ -21,15 +21,12 @@ from pathlib import Path
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import numpy as np
-import skimage.data
 from huggingface_hub import hf_hub_download
-from PIL import Image, ImageOps
-from sklearn.datasets import load_sample_images
 from tokenizers import Tokenizer
 
 from benchmarks.arguments import parser_for
 from benchmarks.engines import Arrays, Run, octavo, onnxruntime
-from benchmarks.models.inputs import CENTRED, IMAGENET, pixels
+from benchmarks.models.inputs import CENTRED, IMAGENET, other_photos, pixels
 from octavo import quantize_model
 from octavo.quantizer.report.measures import Errors
 
@@ -93,24 +90,12 @@ def dynamic(models: Path, work: Path, threads: int) -> None:
         )
 
 
-def other_photographs(norm: tuple[Sequence[float], Sequence[float]]) -> Arrays:
-    """Return photographs that no crop for calibration comes from."""
-    grey = [
-        getattr(skimage.data, name)()
-        for name in ("camera", "coins", "moon", "clock", "brick", "grass")
-    ]
-    photos = (
-        Image.fromarray(array).convert("RGB") for array in [*load_sample_images().images, *grey]
-    )
-    images = np.stack([np.asarray(ImageOps.fit(photo, (224, 224))) for photo in photos]) / 255
-    return {"pixel_values": np.float32((images - norm[0]) / norm[1]).transpose(0, 3, 1, 2).copy()}
-
-
 def static(models: Path, work: Path, threads: int) -> None:
     """Calibrate on the 32 random crops that ONNX Runtime's files were calibrated on."""
     for name, norm in (("resnet50-qdq", IMAGENET), ("vit-qdq", CENTRED)):
         folder, samples = models / name, {"pixel_values": pixels(32, norm, augment=True)}
-        cases = {"b1": feeds_in(folder)["b1"], "other photos": other_photographs(norm)}
+        others = {"pixel_values": pixels(8, norm, sources=other_photos())}
+        cases = {"b1": feeds_in(folder)["b1"], "other photos": others}
         contest(folder, both_ranges(folder, work, "static", samples, threads), cases, threads)
 
 

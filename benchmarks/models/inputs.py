@@ -9,6 +9,7 @@ import skimage.data
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 from PIL import Image
+from sklearn.datasets import load_sample_images
 from tokenizers import Tokenizer
 
 Feeds = dict[str, NDArray[Any]]
@@ -48,16 +49,24 @@ def photos() -> list[Image.Image]:
     return [Image.fromarray(array) for array in arrays]
 
 
+def other_photos() -> list[Image.Image]:
+    """Return eight photographs that are not among `photos`, from scikit-learn and scikit-image."""
+    names = ("camera", "coins", "moon", "clock", "brick", "grass")
+    arrays = [*load_sample_images().images, *(getattr(skimage.data, name)() for name in names)]
+    return [Image.fromarray(array).convert("RGB") for array in arrays]
+
+
 def pixels(
     count: int,
     norm: tuple[Sequence[float], Sequence[float]] = IMAGENET,
     size: tuple[int, int] = (224, 224),
     *,
     augment: bool = False,
+    sources: Sequence[Image.Image] = (),
 ) -> NDArray[np.float32]:
     """Return normalised NCHW centre crops, or seeded random crops and flips if `augment`."""
     rng = np.random.default_rng(SEED)
-    sources = photos()
+    sources = sources or photos()
     height, width = size
     crops = []
     for index in range(count):

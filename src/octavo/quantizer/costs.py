@@ -47,7 +47,7 @@ def layer_time(layer: Layer, precision: Precision, results: int, calls: int, fin
     rates = _RATES[precision]
     if layer.kind == "table":
         return results * _RATES["float"].element
-    rows = results / layer.shape[0] / layer.phases
+    rows = results / layer.width
     rate = rates.depthwise if layer.is_depthwise else rates.dense
     slowdown = _LAST_BIT_SLOWDOWN if fine and precision == "int8 dynamic" else 1
     elements = results + rows * layer.shape[1] * layer.groups

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -22,6 +22,7 @@ class Editor:
     def __init__(self, source: Model) -> None:
         self._source = source
         self._replacements: dict[Value, Value] = {}
+        self._inputs: dict[Node, dict[int, Operand]] = {}
         # The constant holds the array, which keeps its id from being used again.
         self._constants: dict[object, Value] = {}
 
@@ -51,8 +52,12 @@ class Editor:
     def replace(self, old: Value, new: Value) -> None:
         self._replacements[old] = new
 
-    def replace_inputs(self, node: Node, inputs: Sequence[Operand]) -> None:
-        self._replacements.update(zip(node.outputs, self.repeat(node, inputs), strict=True))
+    def replace_inputs(self, node: Node, inputs: Mapping[int, Operand]) -> None:
+        """Change some of a node's inputs, by position. Earlier changes to the others stay."""
+        changed = self._inputs.setdefault(node, dict(enumerate(node.inputs)))
+        changed.update(inputs)
+        outputs = self.repeat(node, [changed.get(i) for i in range(max(changed) + 1)])
+        self._replacements.update(zip(node.outputs, outputs, strict=True))
 
     def finish(self) -> Model:
         return with_graph(self._source, copy_graph(self._source.graph, self._replacements))

@@ -12,21 +12,24 @@ import numpy as np
 
 from octavo.dtypes.elements import Array
 from octavo.graph.nodes import Node, Value
+from octavo.ops.core.build import call
 from octavo.ops.onnx.math.matmul import DEEPEST_PRODUCT
 from octavo.quantizer.decisions import read_exactly
 from octavo.quantizer.links import Links, Weights
 from octavo.quantizer.masks import filled
 
-Kind = Literal["matmul", "conv", "table", "other"]
+# A projection is the product of a recurrent layer's inputs, which is taken for all steps at once.
+Kind = Literal["matmul", "conv", "projection", "table", "other"]
 Tie = tuple[Value, tuple[int, ...]]
 
+_GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 # For each operator: the inputs that may be weights, and their axis of output channels.
 _WEIGHTS = {
     "MatMul": {1: -1},
     "Conv": {1: 0},
     "Gather": {0: 0},
     "ConvTranspose": {1: 1},
-    **{name: {1: 1, 2: 1} for name in ("LSTM", "GRU", "RNN")},
+    **{name: {1: 1, 2: 1} for name in _GATES},
     "com.microsoft.Attention": {1: -1},
     "com.microsoft.EmbedLayerNormalization": {2: 0},
     "com.microsoft.FusedConv": {1: 0},
@@ -83,6 +86,17 @@ class Layer:
         strides = self.node.attributes.get("strides", ())
         return math.prod(strides) if self.node.op == "ConvTranspose" else 1
 
+    @property
+    def width(self) -> int:
+        """How many results one row of inputs gives."""
+        return max(1, self.shape[0] * self.phases // _GATES.get(self.node.op, 1))
+
+    @property
+    def stacked_shape(self) -> Array:
+        """The shape in which a recurrent layer takes the matrix of a projection."""
+        directions = 1 + (self.node.attributes.get("direction") == "bidirectional")
+        return np.array([directions, -1, self.shape[1]], np.int64)
+
     def array(self) -> Array:
         return self.weights.value.constant
 
@@ -112,6 +126,10 @@ def _layer(links: Links, node: Node, position: int, axis: int, exact: set[Value]
     output = next(value for value in node.outputs if links.readers[value])
     if not _is_learned(array := weights.value.constant, node.op == "Gather", output in exact):
         return None
+    if node.op in _GATES and position == 1 and rank == 3 and array.shape[2] <= DEEPEST_PRODUCT:
+        rows = call("Reshape", weights.value, [-1, array.shape[2]])
+        matrix = Weights(rows, node.operands[1], (0, 1))
+        return Layer(node, "projection", position, 0, matrix, None, output)
     axis %= rank
     if axis:
         weights = weights.transposed((axis, *(other for other in range(rank) if other != axis)))

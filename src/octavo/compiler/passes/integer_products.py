@@ -13,7 +13,7 @@ from octavo.graph.dims import Dim, Size, product
 from octavo.graph.expression import operand
 from octavo.graph.nodes import Node, Value
 from octavo.ops.core.build import as_value, op
-from octavo.ops.core.shorthand import BYTES, along
+from octavo.ops.core.shorthand import BYTES, along, expand
 from octavo.ops.onnx.math.matmul import DEEPEST_PRODUCT
 from octavo.ops.onnx.quantization.linear import is_per_tensor, scaled_sum
 from octavo.ops.onnx.quantization.qlinear import requantize
@@ -85,10 +85,11 @@ class IntegerProducts:
         return None
 
     def _convolution(self, node: Node) -> Value:
-        x, w = (
-            _quantized(node.operands[0], "the input", None),
-            _quantized(node.operands[1], "the weights", 0),
-        )
+        # No sum of a depthwise convolution mixes input channels, so each may have its own scale.
+        is_depthwise = node.operands[1].shape[1] == 1
+        x = _quantized(node.operands[0], "the input", 1 if is_depthwise else None)
+        w = _quantized(node.operands[1], "the weights", 0)
+        x = _by_output_channel(x, w.integers.shape[0])
         depth = _shallow(product(w.integers.shape[1:]))
         sums = op.ConvInteger(x.integers, w.integers, x.zero_point, w.zero_point, **node.attributes)
         found = _Product(sums, None, depth, x.scale, along(w.scale, 1, sums.ndim), 1)
@@ -137,6 +138,10 @@ def _quantized(value: Value, role: str, axis: int | None) -> _Quantized:
         order = move.attributes["perm"] or range(value.ndim)[::-1]
         inner = _quantized(move.operands[0], role, None if axis is None else order[axis])
         return replace(inner, integers=op.Transpose(inner.integers, **move.attributes))
+    inner_value = value
+    while view := made_by(inner_value, "Reshape"):
+        if (inner_value := view.operands[0]).shape == value.shape:
+            return _quantized(inner_value, role, axis)
     if not (source := made_by(value, "DequantizeLinear")):
         raise _StaysFloat(f"the model does not quantize {role}")
     integers, *parameters = source.operands
@@ -157,6 +162,20 @@ def _quantized(value: Value, role: str, axis: int | None) -> _Quantized:
         raise _StaysFloat(f"the scales of {role} vary along an axis that is summed or shared")
     scale, *zero_point = (reshaped(p, ()) if is_per_tensor(p) else p for p in parameters)
     return _Quantized(integers, scale, zero_point[0] if zero_point else None)
+
+
+def _by_output_channel(x: _Quantized, outputs: Size) -> _Quantized:
+    """Give a convolution's input one zero point, and scales that broadcast against the result."""
+    scale, zero_point = x.scale, x.zero_point
+    if zero_point and zero_point.ndim:
+        if not zero_point.is_constant or len(np.unique(zero_point.constant)) != 1:
+            raise _StaysFloat("the input has a different zero point for each channel")
+        zero_point = as_value(zero_point.constant[0])
+    if scale.ndim:
+        (channels,) = scale.shape
+        repeated = expand(reshaped(scale, (channels, 1)), (channels, outputs // channels))
+        scale = along(repeated, 1, x.integers.ndim)
+    return _Quantized(x.integers, scale, zero_point)
 
 
 def _shallow(depth: Size) -> Size:

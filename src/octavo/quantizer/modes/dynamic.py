@@ -17,7 +17,7 @@ import numpy as np
 from onnx import TensorProto
 
 from octavo.dtypes.elements import Array
-from octavo.graph.nodes import Node, Value
+from octavo.graph.nodes import Value
 from octavo.quantizer.context import Context
 from octavo.quantizer.editing import Editor, Operand
 from octavo.quantizer.layers import Layer, Tie, layers_by_input
@@ -56,7 +56,6 @@ class DynamicScheme:
 
     def apply(self, editor: Editor, layers: Sequence[Layer]) -> None:
         rows: dict[Value, _Rows] = {}
-        inputs: dict[Node, list[Value | None]] = {}
         for layer in tracked(layers, len(layers), "Quantizing weights", self._context.progress):
             if layer.kind == "matmul":
                 factors = self._factors_of(layer)
@@ -69,10 +68,8 @@ class DynamicScheme:
             elif layer.kind == "table":
                 _look_up(editor, layer, self.weights_of(layer))
             else:
-                given = inputs.setdefault(layer.node, list(layer.node.inputs))
-                given[layer.position] = self._weight_only.restored(editor, layer)
-        for node, given in inputs.items():
-            editor.replace_inputs(node, given)
+                restored = self._weight_only.restored(editor, layer)
+                editor.replace_inputs(layer.node, {layer.position: restored})
 
     def weights_of(self, layer: Layer, factors: Array | None = None) -> Channels:
         fine = self.refinements[LAST_BIT]

@@ -56,7 +56,7 @@ class StaticScheme:
 
     def __init__(self, context: Context, layers: Sequence[Layer], samples: Sequence[Feeds]) -> None:
         self._context, self._others = context, DynamicScheme(context)
-        layers = [layer for layer in layers if layer.kind in ("matmul", "conv")]
+        layers = [layer for layer in layers if layer.kind in ("matmul", "conv", "projection")]
         readers: dict[Probe, list[Layer]] = {}
         for layer in layers:
             readers.setdefault(Probe.of(layer), []).append(layer)
@@ -159,20 +159,24 @@ class StaticScheme:
             w = editor.add("DequantizeLinear", codes, *parameters, axis=1)
             y = editor.add("MatMul", x.value, w, name=layer.node.name)
             editor.replace(layer.output, editor.add("Add", y, bias.astype(np.float32)))
+        elif layer.kind == "projection":
+            w = editor.add("DequantizeLinear", weights.codes, *parameters, axis=0)
+            w = editor.add("Reshape", w, layer.stacked_shape)
+            editor.replace_inputs(layer.node, {0: x.value, 1: w})
         else:
             codes = np.moveaxis(weights.codes, 0, layer.axis)
             w = editor.add("DequantizeLinear", codes, *parameters, axis=layer.axis)
             scales = weights.scales * np.float32(x.grid.scale)
             steps = quantize(bias / scales, np.zeros((), np.int32), np.dtype(np.int32))
             b = editor.add("DequantizeLinear", steps, scales, axis=0)
-            editor.replace_inputs(layer.node, [x.value, w, b])
+            editor.replace_inputs(layer.node, dict(enumerate([x.value, w, b])))
 
     def _correct(self, layer: Layer, x: _Input, coarse: bool) -> tuple[Channels, Array]:
         """Return the weights, and a bias that gives each output channel its mean in float."""
         histogram, exact = self._histograms[Probe.of(layer)], layer.array()
         factors = 1 if x.factors is None else x.factors
         bias = np.zeros(len(exact)) if layer.bias is None else layer.bias
-        owner = (layer.tie, coarse) if layer.kind == "matmul" else (layer, x.grid)
+        owner = (layer, x.grid) if layer.kind == "conv" else (layer.tie, coarse)
         key = owner, x.factors is None
         if layer.tie in self._context.tables:
             self._weights[key] = self._others.weights_of(layer)
@@ -180,7 +184,7 @@ class StaticScheme:
             reach, scaled = self._context.reach, _scaled(layer, exact, x.factors)
             self._weights[key] = (
                 _quantize_matrix(scaled, reach, coarse)
-                if layer.kind == "matmul"
+                if layer.kind != "conv"
                 else _quantize_filters(layer, scaled, reach, x.grid)
             )
         weights, means = self._weights[key], histogram.means()
@@ -198,7 +202,7 @@ def _refinement_of(probe: Probe) -> str:
 def _scaled(layer: Layer, weights: Array, factors: Array | None) -> Array:
     if factors is None:
         return weights
-    if layer.kind == "matmul":
+    if layer.kind != "conv":
         return weights * factors
     scaled = by_group(layer, weights) * factors.reshape(layer.groups, 1, -1, 1)
     return scaled.reshape(weights.shape)

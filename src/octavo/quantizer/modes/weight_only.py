@@ -25,6 +25,8 @@ class WeightOnly:
             self._stored[key] = _quantized(layer)
         codes, scales = self._stored[key]
         weights = editor.add("Mul", editor.add("Cast", codes, to=TensorProto.FLOAT), scales)
+        if layer.kind == "projection":
+            return editor.add("Reshape", weights, layer.stacked_shape)
         if codes.ndim == len(layer.shape):
             return weights
         return editor.add("Reshape", weights, np.array([-1, *codes.shape[2:]], np.int64))
@@ -35,7 +37,7 @@ def _quantized(layer: Layer) -> tuple[Array, Array]:
     weights, apart = np.moveaxis(layer.array(), 0, layer.axis), [layer.axis]
     if layer.node.op == "ConvTranspose" and layer.groups > 1:
         weights, apart = weights.reshape(layer.groups, -1, *weights.shape[1:]), [0, 2]
-    elif layer.node.op in ("LSTM", "GRU", "RNN"):
+    elif layer.node.op in ("LSTM", "GRU", "RNN") and layer.kind != "projection":
         apart = [0, 1]
     elif layer.node.op == "MatMul":
         apart = [*range(weights.ndim - 2), layer.axis]
