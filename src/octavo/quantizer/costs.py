@@ -2,8 +2,8 @@
 
 Measured times would differ from run to run and from machine to machine, and so would the file that
 was chosen by them. These estimates depend only on the model and a sample's shapes. Their unit is
-the time of a float32 multiply-add in a large product. They were fitted to profiles on AVX2, where
-integers gain least.
+the time of a float32 multiply-add in a large product. The rates lie between those of AVX2, where
+integers gain least, and those of VNNI.
 """
 
 from __future__ import annotations
@@ -27,14 +27,16 @@ class _Rates(NamedTuple):
 _RATES: dict[Precision, _Rates] = {
     "float": _Rates(1, 3, 12, 4),
     "int8 weights": _Rates(1, 3, 12, 1),
-    "int8 dynamic": _Rates(0.36, 3, 14, 1),
-    "int8 static": _Rates(0.35, 3, 8, 1),
-    "int4": _Rates(0.35, 3, 8, 0.6),
+    "int8 dynamic": _Rates(0.31, 3, 14, 1),
+    "int8 static": _Rates(0.3, 3, 8, 1),
+    "int4": _Rates(0.3, 3, 8, 0.6),
 }
 # With the last bit, AVX2 can sum fewer products in 16 bits.
 _LAST_BIT_SLOWDOWN = 1.15
 # Each result of a layer reads all its weights, which is what takes the time if it has few rows.
 _BYTE_TIME = 1.5
+# The time for a multiply-add of attention, with its share of the softmax, in integers and in float.
+ATTENTION_RATES = (0.7, 1.3)
 
 
 def layer_bytes(layer: Layer, precision: Precision) -> float:

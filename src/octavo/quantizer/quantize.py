@@ -25,6 +25,7 @@ from octavo.quantizer.calibration.samples import (
 )
 from octavo.quantizer.context import Context
 from octavo.quantizer.layers import Layer
+from octavo.quantizer.modes.attention import long_attention
 from octavo.quantizer.modes.dynamic import DynamicScheme
 from octavo.quantizer.modes.int4 import Int4Scheme
 from octavo.quantizer.modes.scheme import Scheme
@@ -42,6 +43,7 @@ from octavo.quantizer.search import Search
 from octavo.quantizer.selection import select_layers
 from octavo.quantizer.sources import name_of, read_float_model
 from octavo.session.packing import pack
+from octavo.units import counted
 
 _MOST_MEASURED = 64
 # Samples are thinned out so that a pass over them takes at most this many multiply-adds. There are
@@ -77,7 +79,7 @@ def quantize_model(
     relative RMS error or on `metric`, and `math.inf` sets none. `metric` is "rms", "cosine", "kl",
     "top1", or a function of the float and the quantized outputs, by name, that returns an error.
     `outputs` names those to judge. `exclude` has operators, or names and patterns of layers, to
-    keep in float.
+    keep in float; "Attention" keeps the products around each softmax.
 
     `reduce_range` uses seven bits of the eight, which x86 without VNNI multiplies faster.
     `contrib_operators` lets `int4` write ONNX Runtime's `com.microsoft` operators. `trace_layers`
@@ -102,7 +104,8 @@ def quantize_model(
             f"{name_of(source)} has no float weights to quantize; if it is quantized already, "
             "start from its float original"
         )
-    layers, notes = select_layers(context, listed_names(exclude, "exclude"))
+    excluded = listed_names(exclude, "exclude")
+    layers, notes = select_layers(context, [name for name in excluded if name != "Attention"])
     with ExitStack() as stack:
         calibrates = mode != "dynamic"
         feeds = read_samples(samples, original.inputs, stack, 1 if calibrates else LARGEST_BATCH)
@@ -118,8 +121,13 @@ def quantize_model(
             calibration = spread(calibration, most)
         schemes = _schemes(mode, context, layers, calibration)
         options = {"eager": mode == "auto", "by_size": mode == "int4"}
-        search = Search(context, layers, schemes, yardstick, **options)
+        with_attention = mode == "auto" and measured and "Attention" not in excluded
+        attention = long_attention(context, measured[0]) if with_attention else []
+        search = Search(context, layers, schemes, yardstick, attention=attention, **options)
         result = search.run()
+        if attention:
+            blocks = counted(len(attention), "long attention block")
+            notes.append(f"In integers: {result.integer_attention} of {blocks}.")
         timed = yardstick.timed
         seconds = result.runner.seconds(timed) if result.runner and timed is not None else None
         result.runner = None

@@ -6,9 +6,11 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from octavo.quantizer.layers import Layer
+from octavo.quantizer.modes.attention import Attention
 
-# Layers that change precision together.
-Group = tuple[Layer, ...]
+Part = Layer | Attention
+# Parts that change precision together.
+Group = tuple[Part, ...]
 
 
 class Level(NamedTuple):
@@ -51,7 +53,7 @@ def repairs_in_order(levels: dict[Group, Sequence[Level]]) -> list[Repair]:
     return sorted(repairs, key=lambda repair: -max(repair.worth, 0))
 
 
-def grouped(layers: Iterable[Layer]) -> list[Group]:
+def grouped(layers: Iterable[Layer]) -> list[tuple[Layer, ...]]:
     """Layers that share weights go together, since those would otherwise be stored twice. So do
     the matrix products of one input, which run as one step."""
     groups: dict[object, list[Layer]] = {}

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from octavo.errors import InvalidValueError
 from octavo.graph.model import Model
 from octavo.quantizer.context import Context
-from octavo.quantizer.costs import layer_bytes, layer_time
+from octavo.quantizer.costs import ATTENTION_RATES, layer_bytes, layer_time
 from octavo.quantizer.editing import Editor
 from octavo.quantizer.layers import Layer
+from octavo.quantizer.modes.attention import Attention
 from octavo.quantizer.modes.scheme import LAST_BIT, Precision, Scheme
 from octavo.quantizer.modes.static import CHANNEL_SCALES, CLIPPING
-from octavo.quantizer.repairs import Group, Level, Repair, grouped, repairs_in_order
+from octavo.quantizer.repairs import Group, Level, Part, Repair, grouped, repairs_in_order
 from octavo.quantizer.report.attribution import Blame, Tracer
 from octavo.quantizer.report.findings import OutputReport
 from octavo.quantizer.report.judge import budget_used
@@ -35,9 +36,12 @@ _SIZE_SHARE = 0.15
 # The search stops when a cheaper model could save no more than this share of the cost.
 _CLOSE_ENOUGH = 0.03
 _FEW_REPAIRS = 8
+# The error of attention takes a model and a pass to measure, so it is done for this many spans.
+_ATTENTION_SPANS = 4
 
-# For each layer, its position among the schemes. One past the last is float.
-Levels = Mapping[Layer, int]
+# For each layer, its position among the schemes. One past the last is float. Attention is in
+# integers at 0, and otherwise in float.
+Levels = Mapping[Part, int]
 
 
 @dataclass
@@ -48,6 +52,7 @@ class Trial:
     precisions: dict[Layer, Precision]
     runner: Runner | None
     outputs: list[OutputReport]
+    integer_attention: int = 0
     blames: dict[Layer, Blame] | None = None
 
     @property
@@ -75,11 +80,13 @@ class Search:
         schemes: Sequence[Scheme],
         yardstick: Yardstick,
         *,
+        attention: Sequence[Attention] = (),
         eager: bool = False,
         by_size: bool = False,
     ) -> None:
         self._context, self._layers, self._schemes = context, layers, schemes
         self._yardstick, self._eager, self._by_size = yardstick, eager, by_size
+        self._attention = attention
         self.tracer = Tracer(context, yardstick)
         self.first_outputs: list[OutputReport] = []
 
@@ -88,7 +95,7 @@ class Search:
         self.first_outputs = first.outputs
         if first.budget_used <= (_AMPLY_WITHIN if self._eager else 1):
             return first
-        first.blames = self.tracer.blame(first.model)
+        first.blames = self._blame({})
         levels = self._levels(first)
         # The last repair would leave nothing quantized.
         repaired = self._repaired(first, levels, repairs_in_order(levels)[:-1])
@@ -107,18 +114,34 @@ class Search:
             best = best if refinements[name] else without
         return best
 
+    def _blame(self, levels: Levels) -> dict[Layer, Blame]:
+        """Attention stays in float, or its error would count as that of the layer after it."""
+        return self.tracer.blame(self._build({**levels, **dict.fromkeys(self._attention, 1)})[0])
+
+    def _attention_errors(self) -> dict[tuple[Attention, ...], float]:
+        """Return the share of the budget that each span takes in an otherwise float model."""
+        parts, errors = self._attention, {}
+        count, task = min(len(parts), _ATTENTION_SPANS), "Trying attention in integers"
+        floats: Levels = dict.fromkeys([*self._layers, *parts], len(self._schemes))
+        for i in range(count):
+            span = tuple(parts[i * len(parts) // count : (i + 1) * len(parts) // count])
+            errors[span] = self._try({**floats, **dict.fromkeys(span, 0)}, task).budget_used
+        return errors
+
     def _levels(self, first: Trial) -> dict[Group, Sequence[Level]]:
         """Estimate each group's error and cost in each scheme, and in float."""
         assert first.blames is not None
         layers, schemes, tracer = self._layers, self._schemes, self.tracer
         blames = [first.blames]
         for level in range(1, len(schemes)):
-            raised = {x: level for x in layers if self._differs(x, level)}
-            found = tracer.blame(self._build(raised)[0]) if raised else {}
+            raised = [x for x in layers if self._differs(x, level)]
+            found = self._blame(dict.fromkeys(raised, level)) if raised else {}
             blames.append(blames[-1] | {x: found[x] for x in raised if x in found})
         errors = [{x: blame.budget_used for x, blame in found.items()} for found in [*blames, {}]]
         # Effects do not quite add up, and were traced on fewer samples than the model was measured.
-        traced, measured = sum(errors[0].values()), first.budget_used
+        spans = self._attention_errors()
+        traced = sum(errors[0].values())
+        measured = max(first.budget_used - sum(spans.values()), first.budget_used / 4)
         scale = measured / traced if traced > 0 and 0 < measured < math.inf else 1
 
         def costs(x: Layer, scheme: Scheme | None) -> tuple[float, float]:
@@ -130,7 +153,8 @@ class Search:
         table = [{x: costs(x, scheme) for x in layers} for scheme in [*schemes, None]]
         time, size = (max(1, sum(column)) for column in zip(*table[0].values(), strict=True))
         share = 1 if self._by_size else _SIZE_SHARE
-        return {
+        time += ATTENTION_RATES[0] * sum(x.multiply_adds for x in self._attention)
+        levels: dict[Group, Sequence[Level]] = {
             group: [
                 Level(
                     scale * sum(error.get(x, 0) for x in group),
@@ -140,6 +164,10 @@ class Search:
             ]
             for group in grouped(layers)
         }
+        for span, error in spans.items():
+            work = (1 - share) * sum(x.multiply_adds for x in span) / time
+            levels[span] = [*map(Level, (error, 0), (work * rate for rate in ATTENTION_RATES))]
+        return levels
 
     def _differs(self, layer: Layer, level: int) -> bool:
         """Whether a scheme does anything to a layer that the one before it does not."""
@@ -185,6 +213,9 @@ class Search:
             if layers:
                 scheme.apply(editor, layers)
                 precisions |= {layer: scheme.precision_of(layer) for layer in layers}
+        for attention in self._attention:
+            if not levels.get(attention):
+                attention.quantize(editor)
         return editor.finish(), precisions
 
     def _effective(self, layer: Layer, level: int) -> int:
@@ -197,7 +228,8 @@ class Search:
         if self._yardstick.timed is None and not self._yardstick.samples:
             return Trial(model, precisions, None, [])
         runner = self._yardstick.compiled(model, task)
-        return Trial(model, precisions, runner, self._yardstick.measure(runner, task))
+        in_integers = sum(not levels.get(x) for x in self._attention)
+        return Trial(model, precisions, runner, self._yardstick.measure(runner, task), in_integers)
 
 
 def _refusal(outputs: Sequence[OutputReport], yardstick: Yardstick) -> str:

@@ -20,6 +20,7 @@ from octavo.compiler.lowering import (
 )
 from octavo.compiler.lowering.embedding_bag import embedding_bag
 from octavo.compiler.lowering.grouped_gemm import grouped_product
+from octavo.compiler.lowering.integer_attention import integer_attention
 from octavo.compiler.lowering.linear_attention import linear_attention
 from octavo.compiler.lowering.resampling import resample
 from octavo.compiler.lowering.schedule import NoKernel, Schedule
@@ -53,6 +54,7 @@ _LOWERINGS: dict[str, Callable[[Schedule, Node], None]] = {
     "ScatterND": indexing.scatter,
     "octavo.Recur": rnn.recurrence,
     "octavo.GroupedMatMul": grouped_product,
+    "octavo.IntegerAttention": integer_attention,
     "LinearAttention": linear_attention,
     "octavo.EmbeddingBag": embedding_bag,
     "CumSum": indexing.cumulative_sum,

@@ -6,6 +6,7 @@ from octavo.compiler.passes.canonical import canonicalize
 from octavo.compiler.passes.cast_weights import dequantize_cast_weights
 from octavo.compiler.passes.early_slices import slice_before_products
 from octavo.compiler.passes.group_order import sort_groups
+from octavo.compiler.passes.integer_attention import fuse_integer_attention
 from octavo.compiler.passes.integer_products import IntegerProducts
 from octavo.compiler.passes.kernel_fusion import (
     fuse_epilogues,
@@ -41,6 +42,7 @@ def optimize(graph: Graph, target: Target) -> dict[str, str]:
         absorb_row_zero_points,
         multiply_blocks,
         sort_groups,
+        fuse_integer_attention,
         products.rule,
         fuse_attention,
         find_pool_indices,

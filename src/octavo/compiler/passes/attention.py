@@ -37,16 +37,16 @@ def fuse_attention(node: Node, uses: Uses) -> Value | None:
 
 def _spelled_out(node: Node, uses: Uses) -> Value | None:
     weights, v = node.operands
-    unguarded = _without_nan_guard(weights)
+    unguarded = without_nan_guard(weights)
     softmax = made_by(unguarded, "Softmax")
     if not softmax or not uses.is_private(weights) or weights.ndim not in (3, 4):
         return None
     if softmax.attributes["axis"] % weights.ndim != weights.ndim - 1:
         return None
-    if not (scores := _scores(softmax.operands[0], uses)):
+    if not (scores := scores_of(softmax.operands[0], uses)):
         return None
     (q, q_factor), (kt, k_factor) = map(_unscaled, scores.products.operands)
-    k, k_inner = _unscaled(_transposed(kt))
+    k, k_inner = _unscaled(transposed(kt))
     if not q.ndim == k.ndim == v.ndim == weights.ndim or q.shape[:-2] != node.outputs[0].shape[:-2]:
         return None
     q, k, v = (x if x.ndim == 4 else reshaped(x, (1, *x.shape)) for x in (q, k, v))
@@ -101,23 +101,23 @@ def _is_per_row(scales: Value) -> bool:
     return scales.shape[3:] == (1,)
 
 
-def _scores(x: Value, uses: Uses) -> _Scores | None:
+def scores_of(x: Value, uses: Uses) -> _Scores | None:
     if not uses.is_private(x) or x.is_constant:
         return None
     if products := made_by(x, "MatMul"):
         return _Scores(products)
     inner, factor = _unscaled(x)
-    if inner is not x and (found := _scores(inner, uses)):
+    if inner is not x and (found := scores_of(inner, uses)):
         scaled = found.bias and op.Mul(found.bias, np.float32(factor))
         return found._replace(scale=found.scale * factor, bias=scaled)
     if add := made_by(x, "Add"):
         for scores, bias in (add.operands, add.operands[::-1]):
-            if scores.shape == x.shape and (found := _scores(scores, uses)):
+            if scores.shape == x.shape and (found := scores_of(scores, uses)):
                 return found._replace(bias=op.Add(found.bias, bias) if found.bias else bias)
     if choice := made_by(x, "Where"):
         mask, *sides = choice.operands
         for marks_kept, (scores, fill) in ((True, sides), (False, sides[::-1])):
-            if scores.shape == x.shape and (found := _scores(scores, uses)):
+            if scores.shape == x.shape and (found := scores_of(scores, uses)):
                 # The fill replaces the product, whatever that holds, and any earlier bias.
                 keep = mask if marks_kept else op.Not(mask)
                 bias = compute(where, keep, found.bias or np.float32(0), fill)
@@ -126,7 +126,7 @@ def _scores(x: Value, uses: Uses) -> _Scores | None:
     return None
 
 
-def _number(value: Value) -> float | None:
+def number(value: Value) -> float | None:
     return float(value.constant.item()) if value.is_constant and product(value.shape) == 1 else None
 
 
@@ -134,12 +134,12 @@ def _unscaled(x: Value) -> tuple[Value, float]:
     """Split off a constant positive factor."""
     if node := made_by(x, "Mul", "Div"):
         for inner, other in [node.operands, node.operands[::-1]][: 2 if node.op == "Mul" else 1]:
-            if (factor := _number(other)) and 0 < factor < math.inf and inner.shape == x.shape:
+            if (factor := number(other)) and 0 < factor < math.inf and inner.shape == x.shape:
                 return inner, factor if node.op == "Mul" else 1 / factor
     return x, 1.0
 
 
-def _transposed(x: Value) -> Value:
+def transposed(x: Value) -> Value:
     swap = (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
     if (move := made_by(x, "Transpose")) and tuple(move.attributes["perm"] or ()) == swap:
         return move.operands[0]
@@ -161,10 +161,10 @@ def _unrepeated(x: Value) -> Value:
     return x
 
 
-def _without_nan_guard(x: Value) -> Value:
+def without_nan_guard(x: Value) -> Value:
     """Look through `where(isnan(p), 0, p)`, which exporters add for rows that are all masked."""
     if choice := made_by(x, "Where"):
         mask, fill, weights = choice.operands
-        if (test := made_by(mask, "IsNaN")) and test.operands[0] is weights and _number(fill) == 0:
+        if (test := made_by(mask, "IsNaN")) and test.operands[0] is weights and number(fill) == 0:
             return weights
     return x

@@ -156,7 +156,8 @@ def _compare(got: Array, stored: Stored, known: Mapping[Value, Array]) -> tuple[
         actual, wanted = (x[differs].astype(np.float64) for x in (got, expected))
         margin: Any
         if is_float(got.dtype):
-            margin = _tolerance(stored.value, got, known) * (np.abs(wanted) + _typical(expected))
+            share = max(_tolerance(stored.value, got, known), _rounded_weights(stored))
+            margin = share * (np.abs(wanted) + _typical(expected))
         else:
             margin = any("QLinear" in n.op and n.op.endswith(_INEXACT) for n in stored.nodes)
 
@@ -177,6 +178,11 @@ def _tolerance(value: Value, got: Array, known: Mapping[Value, Array]) -> float:
     if (cast := made_by(value, "Cast")) and cast.operands[0] not in known:
         dtypes.append(compute_values(cast.operands[:1], known, run_node)[0].dtype)
     return max(TOLERANCE.get(dtype.name, 1e-12) for dtype in dtypes)
+
+
+def _rounded_weights(stored: Stored) -> float:
+    """Attention of bytes rounds its weights within itself, and a tie moves one by 1 in 255."""
+    return 0.05 * ({"Softmax", "QuantizeLinear", "MatMul"} <= {node.op for node in stored.nodes})
 
 
 def _typical(array: Array) -> float:
