@@ -17,6 +17,7 @@ from octavo.kernels.indexing.cumulative_sum import CumulativeSum
 from octavo.kernels.indexing.divisor_check import RefuseZeroDivisors
 from octavo.kernels.indexing.gather_scatter import REDUCTIONS, Coordinate, IndexedCopy
 from octavo.ops.core.axes import normalize_axis
+from octavo.ops.core.shorthand import zero_of
 from octavo.runtime.buffers import View, merge_axes
 
 
@@ -121,6 +122,20 @@ def write_row(schedule: Schedule, row: View, stack: View, position: View) -> Non
     indices = View(position.address, row.shape, (0,) * len(row.shape))
     at = _Addressing(range(1, len(stack.shape)), {0: indices})
     schedule.add(_indexed_copy(stack, at, row, scatters=True), "scatter", stack)
+
+
+def overlap_add(schedule: Schedule, node: Node) -> None:
+    """Scatter into a view of the result that has a row starting at each element."""
+    (rows, starts), (result,) = map(schedule.view, node.operands[:2]), node.outputs
+    if not _has_arithmetic(result.dtype):
+        raise NoKernel(f"kernels do not add {result.dtype}")
+    output, step = schedule.allocate_contiguous(result), node.attributes["step"]
+    schedule.copy(schedule.view(zero_of(result.dtype)).broadcast_to(result.shape), output)
+    (planes, size), width = result.shape, rows.shape[2]
+    table = View(output.address, (planes, size - (width - 1) * step, width), (size, 1, step))
+    at = _Addressing([0, None, 2], {1: View(starts.address, rows.shape, (0, *starts.strides, 0))})
+    schedule.add(_indexed_copy(table, at, rows, scatters=True, reduction="add"), "scatter", output)
+    schedule.place(result, output)
 
 
 def look_up(schedule: Schedule, node: Node) -> None:

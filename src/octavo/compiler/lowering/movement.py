@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from octavo.compiler.lowering.layout import parts_of, permutation_of
 from octavo.compiler.lowering.schedule import NoKernel, Schedule
+from octavo.dtypes.bit_fields import BITS
+from octavo.dtypes.elements import name_of
 from octavo.graph.dims import minimum, product, typical
 from octavo.graph.nodes import Node
 from octavo.jit.values import F32, F64
@@ -41,6 +45,13 @@ def expand(schedule: Schedule, node: Node) -> None:
     (result,) = node.outputs
     check_fits(result.dtype, result.shape)
     schedule.place(result, schedule.view(node.operands[0]).broadcast_to(result.shape))
+
+
+def bit_cast(schedule: Schedule, node: Node) -> None:
+    source, (result,) = schedule.view(node.operands[0]), node.outputs
+    if name_of(result.dtype) == "bool" or BITS[name_of(result.dtype)] < 8:
+        raise NoKernel(f"not every byte is a {result.dtype}")
+    schedule.place(result, replace(source, address=replace(source.address, dtype=result.dtype)))
 
 
 def concat(schedule: Schedule, node: Node) -> None:

@@ -1,4 +1,4 @@
-"""Lower TopK and the search of NonMaxSuppression."""
+"""Lower TopK, and the searches of NonMaxSuppression and DynamicTimeWarping."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from octavo.jit.values import F16, F32, F64, I64
 from octavo.kernels.access import Access
 from octavo.kernels.ranking.heap import MOST_POSITIONS
 from octavo.kernels.ranking.suppression import SuppressBoxes
+from octavo.kernels.ranking.time_warping import WarpingMoves
 from octavo.kernels.ranking.top_k import TopK
 from octavo.runtime.buffers import View
 from octavo.runtime.staging import at_run_time
@@ -52,3 +53,11 @@ def suppress_boxes(schedule: Schedule, node: Node) -> None:
     schedule.add(kernel, "rank", kept, counts, arithmetic=scores.dtype.name)
     for value, view in zip(node.outputs, (kept, counts), strict=True):
         schedule.place(value, view)
+
+
+def warping_moves(schedule: Schedule, node: Node) -> None:
+    costs, moves = schedule.view(node.operands[0]), schedule.allocate(node.outputs[0])
+    height, width = costs.shape
+    kernel = WarpingMoves(height, width, Access.of(costs), Access.of(moves))
+    schedule.add(kernel, "rank", moves, arithmetic="float32")
+    schedule.place(node.outputs[0], moves)

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from octavo.compiler.fusion import has_trait
 from octavo.compiler.rewriting import Uses
 from octavo.graph.dims import product
 from octavo.graph.nodes import Node, Value
 from octavo.jit.values import LANES
-from octavo.ops.core.build import call
+from octavo.ops.core.build import call, op
 from octavo.ops.core.shorthand import transpose, widen_value
 from octavo.ops.core.table import Trait
+from octavo.ops.core.windows import window_of
 from octavo.ops.onnx.math.casting import cast_to
 from octavo.ops.onnx.tensor.movement import reshaped
+
+# Up to this many taps, one elementwise step reads them all quicker than three pools do.
+_MOST_TAPS = 8
 
 
 def pool_by_axes(node: Node, _: Uses) -> Value | None:
@@ -27,6 +33,8 @@ def pool_by_axes(node: Node, _: Uses) -> Value | None:
         return None
     if node.op != "MaxPool" and max(attributes["dilations"] or [1]) > 1:
         return None  # One dilated axis changes what the others count of their padding.
+    if node.op == "MaxPool" and rank > 2 and (taps := _taps_inside(node)):
+        return op.Max(*taps)
     y = widen_value(x)
     for axis in range(rank):
         own = {
@@ -41,3 +49,19 @@ def pool_by_axes(node: Node, _: Uses) -> Value | None:
             lines = call(node.op, reshaped(y, (1, product(before), length)), **attributes | own)
         y = reshaped(lines, (*before, node.outputs[0].shape[axis + 2], *after))
     return cast_to(y, x.dtype)
+
+
+def _taps_inside(node: Node) -> list[Value]:
+    """Return what each tap reads, if there are few taps and none ever lies in padding."""
+    x, attributes = node.operands[0], node.attributes
+    has_padding = attributes["auto_pad"].startswith("SAME") or any(attributes["pads"] or ())
+    if has_padding or attributes["ceil_mode"] or product(attributes["kernel_shape"]) > _MOST_TAPS:
+        return []
+    window, taps = window_of(x.shape[2:], attributes["kernel_shape"], attributes), []
+    for tap in np.ndindex(window.kernel):
+        starts = [i * dilation for i, dilation in zip(tap, window.dilations, strict=True)]
+        spans = zip(starts, window.output, window.strides, strict=True)
+        ends = [start + (count - 1) * stride + 1 for start, count, stride in spans]
+        part = op.Slice(x, starts, ends, list(range(2, x.ndim)), list(window.strides))
+        taps.append(reshaped(part, node.outputs[0].shape))
+    return taps

@@ -8,12 +8,16 @@ import numpy as np
 
 from octavo.dtypes.elements import Array
 from octavo.errors import InvalidModelError, InvalidValueError
+from octavo.graph.expression import clip
 from octavo.graph.nodes import TensorType, Value
-from octavo.ops.core.build import call, op
+from octavo.ops.core.build import call, compute, op
 from octavo.ops.core.operands import working_dtype
 from octavo.ops.core.table import composite, operator
 from octavo.ops.onnx.math.casting import cast_to
 from octavo.ops.onnx.tensor.movement import reshaped
+
+# Integer keys that lie at least this close together are found in a table, without a search.
+_SLOTS_PER_KEY = 16
 
 
 @composite("ai.onnx.ml.LabelEncoder")
@@ -82,6 +86,13 @@ def _positions(x: Value, keys: Array, must_find: bool = False) -> Value:
     dtype = np.promote_types(working_dtype(x.dtype), working_dtype(keys.dtype))
     distinct, from_end = np.unique(keys[::-1].astype(dtype), return_index=True)
     positions = (len(keys) - 1 - from_end).astype(np.int32)
+    if dtype.kind == "i" and not must_find and len(keys) > 0:
+        # With an end on either side for all the other numbers.
+        low, high = int(distinct[0]) - 1, int(distinct[-1]) + 1
+        if high - low <= _SLOTS_PER_KEY * len(keys) and max(-low, high) < 2**62:
+            table = np.full(high - low + 1, -1, np.int32)
+            table[distinct.astype(np.int64) - low] = positions
+            return op.Gather(table, compute(lambda x: clip(x.cast(np.int64), low, high) - low, x))
     return call("octavo.FindNumbers", cast_to(x, dtype), distinct, positions, must_find=must_find)
 
 

@@ -1,48 +1,85 @@
 """Aids to decoding: a ban on repeated n-grams, and the alignment that gives words their times."""
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from octavo.dtypes.elements import Array
-from octavo.errors import InvalidIndexError, InvalidValueError
+from octavo.errors import InvalidValueError
 from octavo.graph.assumptions import require_at_most
+from octavo.graph.dims import maximum
+from octavo.graph.expression import Expr, apply, where
 from octavo.graph.nodes import TensorType, Value
-from octavo.ops.core.shorthand import WIDE_FLOATS, constants, require_rank, require_shape
-from octavo.ops.core.table import operator
+from octavo.ops.core.build import compute, evaluate, op
+from octavo.ops.core.shorthand import (
+    WIDE_FLOATS,
+    along,
+    count_to,
+    expand,
+    require_rank,
+    require_shape,
+    widen,
+)
+from octavo.ops.core.staged import Evaluate
+from octavo.ops.core.table import composite, operator
+from octavo.ops.onnx.tensor.gathering import never_from_the_end
+from octavo.ops.onnx.tensor.movement import reshaped, sliced
 
 
-def _block_rule(input_ids: Value, scores: Value, *, ngram_size: int) -> TensorType:
-    require_at_most(1, ngram_size, f"ngram_size is {ngram_size}, but must be positive")
-    batch, _ = require_rank(input_ids, 2, "input_ids")
-    require_shape(scores, (batch, require_rank(scores, 2, "scores")[1]), "scores")
-    return TensorType(scores.dtype, scores.shape)
-
-
-@operator("com.microsoft.NGramRepeatBlock", frozenset({"int64"}), rule=_block_rule)
-def block_repeated_ngrams(input_ids: Array, scores: Array, *, ngram_size: int) -> Array:
+@composite("com.microsoft.NGramRepeatBlock", frozenset({"int64"}))
+def block_repeated_ngrams(input_ids: Value, scores: Value, *, ngram_size: int) -> Value:
     """Give minus infinity to each token that would complete an n-gram that its row already has."""
-    _block_rule(*constants(input_ids, scores), ngram_size=ngram_size)
-    blocked = scores.copy()
-    if input_ids.shape[1] < ngram_size:
-        return blocked
-    grams = sliding_window_view(input_ids, ngram_size, axis=1)
-    rows, starts = np.nonzero((grams[:, :, :-1] == grams[:, -1:, 1:]).all(axis=2))
-    tokens = grams[rows, starts, -1]
-    if ((tokens < 0) | (tokens >= scores.shape[1])).any():
-        raise InvalidIndexError(f"input_ids must be from 0 to {scores.shape[1] - 1}")
-    blocked[rows, tokens] = -np.inf
-    return blocked
+    require_at_most(1, ngram_size, f"ngram_size is {ngram_size}, but must be positive")
+    batch, length = require_rank(input_ids, 2, "input_ids")
+    vocabulary = require_rank(scores, 2, "scores")[1]
+    require_shape(scores, (batch, vocabulary), "scores")
+    count = maximum(length - ngram_size + 1, 0)
+    starts, offsets = along(count_to(count, np.int64), 0, 2), count_to(ngram_size - 1, np.int64)
+    prefixes = op.Gather(input_ids, op.Add(starts, offsets), axis=1)
+    latest = op.Gather(input_ids, expand(op.Add(offsets, count), (count, ngram_size - 1)), axis=1)
+    tokens = op.Gather(input_ids, op.Add(starts, ngram_size - 1), axis=1)
+
+    def banned(prefix: Expr, latest: Expr, token: Expr, vocabulary: Expr) -> Expr:
+        """Give -1 for an n-gram that bans nothing."""
+        differs = apply("row_max", (~apply("equal", prefix, latest)).cast(np.uint8)) > 0
+        return where(differs, -1, never_from_the_end(token, vocabulary))
+
+    places = reshaped(compute(banned, prefixes, latest, tokens, vocabulary), (batch, count))
+
+    def update(place: Expr, last_score: Expr, vocabulary: Expr) -> Expr:
+        """An index of -1 writes the last token's score, so it writes what that is to become."""
+        bans_last = apply("row_max", apply("equal", place, vocabulary - 1).cast(np.uint8)) > 0
+        return where((place >= 0) | bans_last, -np.inf, widen(last_score)).cast(scores.dtype)
+
+    updates = compute(update, places, sliced(scores, 1, vocabulary - 1, vocabulary), vocabulary)
+    return op.ScatterElements(scores, places, updates, axis=1)
 
 
-@operator("com.microsoft.DynamicTimeWarping", WIDE_FLOATS)
-def dynamic_time_warping(costs: Array) -> Array:
+def _dynamic_time_warping(run: Evaluate, costs: Array) -> Array:
     """Return the rows and columns of the cheapest path from the first corner to the last."""
     if costs.ndim not in (2, 3) or costs.shape[:-2] not in ((), (1,)) or not costs.size:
         raise InvalidValueError(f"the costs have shape {list(costs.shape)}, but must be one matrix")
-    height, width = costs.shape[-2:]
+    matrix = costs.reshape(costs.shape[-2:]).astype(np.float32, copy=False)
+    moves = run("octavo.WarpingMoves", [matrix], {}, 1)[0].data
+    path, row, column = [], matrix.shape[0] - 1, matrix.shape[1] - 1
+    while row >= 0 and column >= 0:
+        path.append((row, column))
+        move = moves[row, column]
+        row, column = row - (move != 2), column - (move != 1)
+    return np.ascontiguousarray(np.array(path[::-1], np.int32).T)
+
+
+@operator("com.microsoft.DynamicTimeWarping", WIDE_FLOATS, staged=_dynamic_time_warping)
+def dynamic_time_warping(costs: Array) -> Array:
+    return _dynamic_time_warping(evaluate, costs)
+
+
+@operator("octavo.WarpingMoves", rule=lambda costs: TensorType(np.dtype(np.int8), costs.shape))
+def warping_moves(costs: Array) -> Array:
+    """Say where the cheapest path to each cell comes from: 0 for the diagonal, 1 for above and 2
+    for the left."""
+    height, width = costs.shape
     # The cells of an antidiagonal do not depend on each other, and are evenly spaced in memory.
     totals = np.full((height + 1, width + 1), np.inf, np.float32)
-    totals[0, 0], totals[1:, 1:] = 0, costs.reshape(height, width)
+    totals[0, 0], totals[1:, 1:] = 0, costs
     flat, pitch = totals.reshape(-1), width + 1
     moves = np.zeros(flat.shape, np.int8)
     for diagonal in range(2, height + width + 1):
@@ -52,9 +89,4 @@ def dynamic_time_warping(costs: Array) -> Array:
         by_both, by_above = (both < above) & (both < left), (above < both) & (above < left)
         flat[cells] += np.where(by_both, both, np.where(by_above, above, left))
         moves[cells] = np.where(by_both, 0, np.where(by_above, 1, 2))
-    path, row, column = [], height, width
-    while row and column:
-        path.append((row - 1, column - 1))
-        move = int(moves[row * pitch + column])
-        row, column = row - (move != 2), column - (move != 1)
-    return np.ascontiguousarray(np.array(path[::-1], np.int32).T)
+    return moves.reshape(totals.shape)[1:, 1:]

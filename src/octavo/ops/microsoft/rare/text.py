@@ -1,16 +1,20 @@
 """The tokenizer and the hash that scikit-learn's text vectorizers are exported with."""
 
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from octavo.dtypes.elements import Array
+from octavo.dtypes.elements import Array, to_onnx
 from octavo.errors import InvalidModelError, InvalidValueError, TooLargeError
 from octavo.graph.assumptions import require_at_most
+from octavo.graph.expression import Expr, apply, evaluate, literal, operand
 from octavo.graph.nodes import TensorType, Value
+from octavo.ops.core.build import call, compute, op
 from octavo.ops.core.re2_patterns import compile_re2
-from octavo.ops.core.table import operator
+from octavo.ops.core.table import composite, operator
+from octavo.ops.onnx.math.casting import cast_to
 
 _START_OF_TEXT, _END_OF_TEXT = "\x02", "\x03"
 # Unlike RE2, the engine backtracks, so some patterns would never finish.
@@ -85,45 +89,55 @@ def tokenize(
     return y.reshape(*x.shape, y.shape[1])
 
 
-def _rotated(x: Array, bits: int) -> Array:
-    return x << bits | x >> (32 - bits)
+def _rotated(x: Expr, bits: int) -> Expr:
+    return apply("shift_left", x, bits) | apply("shift_right", x, 32 - bits)
 
 
-def _murmur3(keys: Array, seed: int) -> Array:
-    """MurmurHash3_x86_32 of each row of bytes."""
-    length = keys.shape[1]
-    words = np.pad(keys, [(0, 0), (0, -length % 4)]).view("<u4")
-    words = _rotated(words * np.uint32(0xCC9E2D51), 15) * np.uint32(0x1B873593)
-    state = np.full(len(keys), seed % 2**32, np.uint32)
-    for number, word in enumerate(words.T):
-        state ^= word
-        if number < length // 4:
-            state = _rotated(state, 13) * 5 + np.uint32(0xE6546B64)
+def _mixed(state: Expr, word: Expr, *, is_whole: bool = True) -> Expr:
+    """One round of MurmurHash3_x86_32. A last word that has fewer than four bytes gets less."""
+    state ^= _rotated(word * 0xCC9E2D51, 15) * 0x1B873593
+    return _rotated(state, 13) * 5 + 0xE6546B64 if is_whole else state
+
+
+def _finished(state: Expr, length: int) -> Expr:
     state ^= length % 2**32
-    state = (state ^ state >> 16) * np.uint32(0x85EBCA6B)
-    state = (state ^ state >> 13) * np.uint32(0xC2B2AE35)
-    return state ^ state >> 16
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        state = (state ^ apply("shift_right", state, shift)) * factor
+    return state ^ apply("shift_right", state, 16)
 
 
-def _hash_rule(x: Value, *, positive: int, **_: int) -> TensorType:
-    return TensorType(np.dtype(np.uint32 if positive else np.int32), x.shape)
-
-
+_U32 = np.dtype(np.uint32)
 _HASHED = frozenset({"object", "int32", "uint32", "int64", "uint64", "float32", "float64"})
 
 
-@operator("com.microsoft.MurmurHash3", _HASHED, rule=_hash_rule)
-def murmur_hash(x: Array, *, positive: int = 1, seed: int = 0) -> Array:
+@composite("com.microsoft.MurmurHash3", _HASHED)
+def murmur_hash(x: Value, *, positive: int = 1, seed: int = 0) -> Value:
     """Hash each number's bytes, or each string's UTF-8."""
+    dtype, size = _U32 if positive else np.int32, x.dtype.itemsize
     if x.dtype.hasobject:
-        by_length: dict[int, list[int]] = {}
-        keys = [text.encode() for text in x.flat]
-        for position, key in enumerate(keys):
-            by_length.setdefault(len(key), []).append(position)
-        hashes = np.empty(x.size, np.uint32)
-        for length, positions in by_length.items():
-            joined = np.frombuffer(b"".join(keys[i] for i in positions), np.uint8)
-            hashes[positions] = _murmur3(joined.reshape(len(positions), length), seed)
-    else:
-        hashes = _murmur3(x.ravel().view(np.uint8).reshape(x.size, x.itemsize), seed)
-    return hashes.view(np.uint32 if positive else np.int32).reshape(x.shape)
+        return cast_to(call("octavo.HashStrings", x, seed=seed), dtype)
+
+    def hashed(bits: Expr) -> Expr:
+        words = (apply("shift_right", bits, shift).cast(_U32) for shift in range(0, 8 * size, 32))
+        return _finished(reduce(_mixed, words, literal(seed % 2**32, _U32)), size).cast(dtype)
+
+    return compute(hashed, op.BitCast(x, to=to_onnx(np.dtype(f"u{size}"))))
+
+
+@operator("octavo.HashStrings", rule=lambda x, *, seed: TensorType(_U32, x.shape))
+def hash_strings(x: Array, *, seed: int) -> Array:
+    """Strings of one length are hashed together."""
+    by_length: dict[int, list[int]] = {}
+    keys = [text.encode() for text in x.flat]
+    for position, key in enumerate(keys):
+        by_length.setdefault(len(key), []).append(position)
+    state, hashes = operand(0, _U32), np.empty(x.size, _U32)
+    rounds = [_mixed(state, operand(1, _U32), is_whole=is_whole) for is_whole in (False, True)]
+    for length, positions in by_length.items():
+        joined = b"".join(keys[i] + bytes(-length % 4) for i in positions)
+        words = np.frombuffer(joined, "<u4").reshape(len(positions), -(-length // 4))
+        states = [np.full(len(positions), seed % 2**32, _U32)]
+        for number, word in enumerate(words.T):
+            states = evaluate([rounds[number < length // 4]], [*states, word])
+        (hashes[positions],) = evaluate([_finished(state, length)], states)
+    return hashes.reshape(x.shape)

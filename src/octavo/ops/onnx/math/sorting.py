@@ -131,8 +131,10 @@ def unique(x: Array, *, axis: int | None = None, sorted: int = 1) -> tuple[Array
     keys = _ranks(data)
     if data.ndim > 1 and keys.dtype.kind not in "iub":  # NumPy compares only numbers by slices.
         keys = np.unique(keys, return_inverse=True)[1].reshape(data.shape)
-    _, first, inverse, counts = np.unique(keys, True, True, True, axis if data.ndim > 1 else None)
-    inverse = inverse.reshape(-1)
+    _, inverse, counts = np.unique(keys, False, True, True, axis if data.ndim > 1 else None)
+    # NumPy would find these with a stable sort, which takes many times as long.
+    inverse, first = inverse.reshape(-1), np.full(len(counts), inverse.size)
+    np.minimum.at(first, inverse, np.arange(inverse.size))
     if not sorted:
         order = np.argsort(first)
         first, inverse, counts = first[order], np.argsort(order)[inverse], counts[order]

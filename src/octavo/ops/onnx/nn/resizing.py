@@ -22,6 +22,7 @@ from octavo.ops.core.shorthand import (
     constants,
     count_to,
     expand,
+    flatten_from,
     require_shape,
     widen_value,
     zero_of,
@@ -120,10 +121,14 @@ class _Method(NamedTuple):
         fits = self.mode == "nearest" or x.dtype == np.float32 or x.dtype.itemsize < 4
         dtype = np.dtype(np.float32 if fits else np.float64)
         y, sampled = x, [axis for axis in axes if not self.repeats(axis)]
-        for axis in sorted(sampled, key=_turn):
+        for axis in sampled:
             require_at_most(1, axis.before, f"axis {axis.number} is empty, and cannot grow")
             longest = maximum(axis.before, axis.after)
             require_at_most(longest, LONGEST_AXIS, f"axis {axis.number} is too long")
+        turns = sorted(sampled, key=_turn)
+        if self.mode == "nearest" and _shrink_last_two(turns, x.ndim):
+            y, turns = self.nearest_pixels(x, turns[0], turns[1], dtype), []
+        for axis in turns:
             y = (self.nearest if self.mode == "nearest" else self.interpolate)(y, axis, dtype)
         if y.dtype != x.dtype and is_integer(x.dtype):
             y = compute(lambda y: quantize(y, literal(0, x.dtype)), y)
@@ -162,11 +167,20 @@ class _Method(NamedTuple):
         centered = "half_pixel" in self.coordinates and self.rounding.startswith("round")
         return factor * (self.mode == "nearest" and centered)
 
-    def nearest(self, x: Value, axis: _Axis, dtype: Element) -> Value:
+    def nearest_places(self, axis: _Axis, dtype: Element) -> Value:
         def chosen(source: Expr, _: _Geometry, size: Expr) -> Expr:
             return nearest_place(ROUNDINGS[self.rounding](source), size)
 
-        return op.Gather(x, self.tabulate(axis, dtype, chosen, axis.before), axis=axis.number)
+        return self.tabulate(axis, dtype, chosen, axis.before)
+
+    def nearest(self, x: Value, axis: _Axis, dtype: Element) -> Value:
+        return op.Gather(x, self.nearest_places(axis, dtype), axis=axis.number)
+
+    def nearest_pixels(self, x: Value, down: _Axis, across: _Axis, dtype: Element) -> Value:
+        """Gather along two axes at once, which saves copying rows of which little is kept."""
+        rows, columns = (cast_to(self.nearest_places(a, dtype), np.int64) for a in (down, across))
+        places = op.Add(op.Mul(along(rows, 0, 2), across.before), columns)
+        return op.Gather(flatten_from(x, down.number), places, axis=down.number)
 
     def radius(self, axis: _Axis) -> Size:
         """Return how many inputs on each side may count toward an output.
@@ -216,6 +230,10 @@ def _turn(axis: _Axis) -> tuple[bool, int]:
     gathered element by element, so it goes when the tensor is smallest."""
     grows = typical(axis.after) > typical(axis.before)
     return grows, -axis.number if grows else axis.number
+
+
+def _shrink_last_two(axes: Sequence[_Axis], rank: int) -> bool:
+    return [_turn(axis) for axis in axes] == [(False, rank - 2), (False, rank - 1)]
 
 
 def _scaled_length(size: Size, scale: float) -> Size:

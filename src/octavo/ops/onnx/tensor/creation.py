@@ -12,15 +12,26 @@ from octavo.graph.nodes import TensorType, Value, constant
 from octavo.ops.core.build import op
 from octavo.ops.core.float_sizes import ratios
 from octavo.ops.core.operands import ARITHMETIC, common_dtype, single_size, working_dtype
+from octavo.ops.core.staged import Evaluate
 from octavo.ops.core.table import composite, operator
-from octavo.ops.onnx.tensor.movement import count_steps
+from octavo.ops.onnx.tensor.movement import count_steps, require_dimensions
 
 
-@composite("ConstantOfShape")
-def constant_of_shape(input: Value, *, value: Array | None = None) -> Value:
+def _fill(value: Array | None) -> Array:
     if value is not None and value.size != 1:
         raise InvalidValueError(f"value must have one element, but it has {value.size}")
-    return op.Expand(np.float32(0) if value is None else value.reshape(()), input)
+    return np.zeros((), np.float32) if value is None else value.reshape(())
+
+
+def _constant_by_data(_: Evaluate, input: Array, *, value: Array | None) -> Array:
+    """A decoder may do this for each token, to make a size of its length."""
+    shape = require_dimensions(constant(input).integers())
+    return np.broadcast_to(_fill(value), tuple(map(index, shape)))
+
+
+@composite("ConstantOfShape", staged=_constant_by_data)
+def constant_of_shape(input: Value, *, value: Array | None = None) -> Value:
+    return op.Expand(_fill(value), input)
 
 
 def _range_rule(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> TensorType:

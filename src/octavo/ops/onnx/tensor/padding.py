@@ -1,21 +1,60 @@
 """Padding and cropping, as slices of the input joined to it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from octavo.dtypes.elements import Array
 from octavo.errors import InvalidValueError
 from octavo.graph.assumptions import assume_not_negative, require_at_most, require_equal
 from octavo.graph.dims import Dim, Size, maximum
 from octavo.graph.expression import Expr, apply
-from octavo.graph.nodes import Value
+from octavo.graph.nodes import Value, constant
 from octavo.ops.core.axes import normalize_axes
 from octavo.ops.core.build import compute, op
 from octavo.ops.core.operands import check_choice, common_dtype
 from octavo.ops.core.shorthand import count_to, scalar, zero_of
+from octavo.ops.core.staged import Evaluate, carrying_sizes
 from octavo.ops.core.table import composite
 from octavo.ops.onnx.tensor.movement import reshaped, sliced
 
 
-@composite("Pad")
+def _pad_by_data(
+    run: Evaluate,
+    data: Array,
+    pads: Array,
+    constant_value: Array | None = None,
+    axes: Array | None = None,
+    *,
+    mode: str,
+) -> Array:
+    """Only the signs of the amounts are compiled in, so that one plan serves for all their sizes.
+    Each is carried with 1 added, since a size of 1 would be compiled in."""
+    amounts = constant(pads).integers()
+    settings = {
+        "signs": tuple((n > 0) - (n < 0) for n in amounts),
+        "axes": None if axes is None else tuple(constant(axes).integers()),
+        "mode": mode,
+    }
+    carriers = [carrying_sizes([abs(n) + 1]) for n in amounts if n]
+    return run("octavo.PadBy", [data, constant_value, *carriers], settings, 1)[0]
+
+
+@composite("octavo.PadBy")
+def pad_by(
+    data: Value,
+    constant_value: Value | None,
+    *carriers: Value,
+    signs: Sequence[int],
+    axes: Sequence[int] | None,
+    mode: str,
+) -> Value:
+    sizes = (carrier.shape[1] - 1 for carrier in carriers)
+    amounts = [sign and sign * next(sizes) for sign in signs]
+    return op.Pad(data, amounts, constant_value, axes, mode=mode)
+
+
+@composite("Pad", staged=_pad_by_data)
 def pad(
     data: Value,
     pads: Value,
