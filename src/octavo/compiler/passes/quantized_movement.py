@@ -77,17 +77,25 @@ def _quantized_earlier(quantize: Node, x: Value, uses: Uses) -> Value | None:
 
     if (source := made_by(x, "DequantizeLinear")) and _undoes(quantize, source):
         return source.operands[0]
-    if (
-        not uses.is_private(x)
-        or x.is_constant
-        or not all(p.is_constant for p in quantize.operands[1:])
-    ):
+    is_computed = any(p.producer and not p.is_constant for p in quantize.operands[1:])
+    if not uses.is_private(x) or x.is_constant or is_computed:
         return None
-    if (move := x.producer) and has_trait(move, Trait.PERMUTATION):
+    if (move := x.producer) and (has_trait(move, Trait.PERMUTATION) or _crops_convolution(x, uses)):
         return _applied(move, quantized(move.operands[0]))
     if join := made_by(x, "Concat"):
         return op.Concat(*map(quantized, join.operands), **join.attributes)
     return None
+
+
+def _crops_convolution(x: Value, uses: Uses) -> bool:
+    """Whether slices lead back to a convolution, as a transposed one's do. Its epilogue quantizes
+    what they discard at no cost."""
+    if not made_by(x, "Slice"):
+        return False
+    while (move := x.producer) and (move.op == "Slice" or has_trait(move, Trait.PERMUTATION)):
+        if not uses.is_private(x := move.operands[0]):
+            return False
+    return has_trait(x.producer, Trait.CONVOLUTION)
 
 
 def _undoes(quantize: Node, source: Node) -> bool:

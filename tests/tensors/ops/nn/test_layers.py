@@ -159,3 +159,18 @@ def test_mistakes_are_refused(use):
     with pytest.raises(ValueError) as caught:
         use(oc.quantize_per_tensor(np.ones((1, 4, 3, 3)), 1.0, 0, oc.qint8))
     assert isinstance(caught.value, oc.OctavoError)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "padding", "extra"), [((4, 3), 1, (0, 1)), ((2, 6), (0, 2), 0), ((1, 5), (0, 2), 1)]
+)
+def test_a_wide_transposed_convolution_that_doubles_its_images(kernel, padding, extra):
+    rng = np.random.default_rng(0)
+    x, real = random_quantized(rng, oc.quint8, "tensor", (2, 5, 3, 7))
+    scales, bias = rng.uniform(0.001, 0.002, (2, 33)).astype(np.float32)
+    weight = oc.from_int_repr(rng.integers(-99, 99, (5, 33, *kernel), np.int8), scales, axis=1)
+    arguments = weight, bias, 2, padding, extra
+    expected = in_torch("conv_transpose2d", real, arguments, {})
+    result = oc.conv_transpose2d(x, *arguments, scale=0.03, zero_point=100)
+    assert result.shape == (2, 33, 6, 14)
+    assert_within_a_step(result, expected, 0.03, 100)

@@ -33,6 +33,9 @@ from octavo.ops.onnx.quantization.linear import broadcastable, is_per_tensor
 from octavo.ops.onnx.tensor.gathering import check_index_dtype, never_from_the_end
 from octavo.ops.onnx.tensor.movement import require_dimensions, reshaped, sliced
 
+# From this many output channels, one phase fills a convolution's tiles.
+_WIDE_CHANNELS = 32
+
 
 def _transposed_window(
     spatial: Shape,
@@ -88,6 +91,46 @@ def _phases(window: Window, axis: int, size: Size) -> _Phases:
     return _Phases(taps, spacing, reach - first, max(after, 0), cropped - first * stride)
 
 
+class _Phase(NamedTuple):
+    """One of an axis's phases as a convolution of its own, with an output for each input."""
+
+    taps: Array
+    pad_before: int
+    pad_after: int
+
+
+def _separate_phases(axis: _Phases) -> list[_Phase] | None:
+    """Return the phases in the order of the output, if each is a dense filter over all inputs."""
+    stride, separate = len(axis.taps), []
+    for position in range(axis.skipped, axis.skipped + stride):
+        taps, lead = axis.taps[position % stride], position // stride - axis.pad_before
+        (used,) = np.nonzero(taps >= 0)
+        if not used.size or used[-1] - used[0] >= used.size or axis.dilation > 1:
+            return None
+        separate.append(_Phase(taps[used], -lead - int(used[0]), lead + int(used[-1])))
+    return separate if all(min(p.pad_before, p.pad_after) >= 0 for p in separate) else None
+
+
+def _phase_by_phase(
+    x: Value, w: Value, b: Value | None, rows: list[_Phase], columns: list[_Phase]
+) -> Value:
+    """With channels last, each convolution writes its pixels straight into the result."""
+    (batch, _, height, width), channels = x.shape, w.shape[1]
+
+    def pixels(row: _Phase, column: _Phase) -> Value:
+        def filters(w: Value, _: Value) -> Value:
+            taps = op.Gather(op.Gather(w, row.taps, axis=2), column.taps, axis=3)
+            return transpose(taps, (1, 0, 2, 3))
+
+        pads = [row.pad_before, column.pad_before, row.pad_after, column.pad_after]
+        y = op.Conv(x, _rearranged(w, 1, filters, 1, 1), b, pads=pads)
+        return reshaped(y, (batch, channels, height, 1, width, 1))
+
+    lines = [op.Concat(*(pixels(row, column) for column in columns), axis=5) for row in rows]
+    shape = (batch, channels, height * len(rows), width * len(columns))
+    return reshaped(op.Concat(*lines, axis=3), shape)
+
+
 def _rearranged(
     value: Value, channel_axis: int, move: Callable[[Value, Value], Value], groups: int, phases: int
 ) -> Value:
@@ -131,7 +174,8 @@ def conv_transpose(
     strides: Sequence[int] | None = None,
 ) -> Value:
     """Outputs that are a stride apart use the same taps. So one ordinary convolution computes all
-    these phases as channels, with no zeros between its inputs, and they are then interleaved."""
+    these phases as channels, with no zeros between its inputs, and they are then interleaved.
+    Where an image is doubled and has many channels, each phase is a convolution of its own."""
     attributes, rank = window_attributes(locals()), x.ndim - 2
     require_rank(w, x.ndim, "W")
     window = _transposed_window(x.shape[2:], w.shape[2:], attributes, output_padding, output_shape)
@@ -140,6 +184,14 @@ def conv_transpose(
     axes = [_phases(window, axis, size) for axis, size in enumerate(x.shape[2:])]
     channels, phases = w.shape[1], math.prod(window.strides)
     total = group * phases * channels
+    if b:
+        require_shape(b, (group * channels,), "B")
+    is_wide = isinstance(channels, int) and channels >= _WIDE_CHANNELS
+    doubles = window.strides == (2, 2) and window.output == tuple(2 * n for n in x.shape[2:])
+    if is_wide and doubles and group == 1:
+        rows, columns = map(_separate_phases, axes)
+        if rows and columns:
+            return _phase_by_phase(x, w, b, rows, columns)
 
     def filters(w: Value, zero: Value) -> Value:
         for axis in reversed(range(rank)):
@@ -152,7 +204,6 @@ def conv_transpose(
         return reshaped(transpose(grouped, order), (total, depth, *w.shape[3::2]))
 
     if b:
-        require_shape(b, (group * channels,), "B")
         b = _rearranged(b, 0, lambda b, _: _for_each_phase(b, group, phases, total), group, phases)
     y = op.Conv(
         *(x, _rearranged(w, 1, filters, group, phases), b),
