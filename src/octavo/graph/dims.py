@@ -6,6 +6,7 @@ Arithmetic gives a plain `int` whenever the result is constant. `==` is structur
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import accumulate
@@ -16,6 +17,7 @@ from octavo.graph.memoizing import memoized
 
 # A few nodes can double an expression again and again. Past these, a size waits to be a number.
 _MOST_FACTORS, _LONGEST_TEXT, _DEEPEST = 2000, 20_000, 48
+_SHORT_TEXT = 24
 
 
 class Undecided(Exception):
@@ -175,6 +177,16 @@ def minimum(a: Size, b: Size) -> Size:
 def maximum(a: Size, b: Size) -> Size:
     low, high = bounds(a - b)
     return a if low >= 0 else b if high <= 0 else _apply("max", *sorted((a, b), key=repr))
+
+
+@memoized
+def abbreviated(size: Size) -> Size:
+    """Return a size that is never negative under a short name. Expressions that use it many times
+    then stay short, although arithmetic can no longer see into it."""
+    if not isinstance(size, Dim) or len(text := repr(size)) <= _SHORT_TEXT:
+        return size
+    name = hashlib.blake2b(text.encode(), digest_size=_SHORT_TEXT // 2).hexdigest()
+    return Dim({(Atom(f"#{name}", "max", (size, 0)),): 1})
 
 
 @memoized

@@ -42,7 +42,7 @@ THREADS, YIELD, CLOSED = range(3)
 ACTIVE, TAKEN = LINE, LINE + 1
 QUEUE_HEADER = 2 * LINE
 # The channels follow. Each has these lines for every group of threads, the last for each thread.
-CHANNELS, GROUP = 16, 8
+CHANNELS, GROUP = 16, 4
 POST, FINISHED, SHARES = 0, LINE, 2 * LINE
 GROUP_WORDS = SHARES + GROUP * LINE
 

@@ -14,8 +14,9 @@ from functools import partial
 from typing import TYPE_CHECKING, TypeAlias
 
 from octavo.dtypes.elements import Element
-from octavo.graph.dims import Index, round_up
+from octavo.graph.dims import Index, ceil_div, round_up
 from octavo.jit import cache
+from octavo.jit.indices import max_size, min_size
 from octavo.jit.memory import Pointer
 from octavo.jit.targets.target import Target
 from octavo.jit.values import I32, I64, Vec
@@ -95,6 +96,14 @@ class Subroutine(ABC):
             b.call(cache.symbol(key), words.address, *arguments)
 
         return call
+
+
+def even_tasks(items: Index, most: Index, threads: Index) -> Index:
+    """Return how many tasks of at most `most` items give each thread the same number of items.
+    Task `i` of `n` starts at item `i * items // n`. Tasks do not get smaller than a quarter."""
+    fewest = ceil_div(items, most)
+    team = max_size(1, min_size(threads, 4 * fewest))
+    return min_size(items, ceil_div(fewest, team) * team)
 
 
 def scratch_bytes(kernel: Kernel) -> Index:

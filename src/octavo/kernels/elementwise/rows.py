@@ -21,7 +21,8 @@ from octavo.kernels.access import Access, StagedPointer, load_span, store_span
 from octavo.kernels.elementwise.expressions import Evaluator, Known, cost, maximum, minimum, prepare
 from octavo.kernels.elementwise.pointwise import TASK_ELEMENTS
 from octavo.kernels.elementwise.range_observer import RangeObserver
-from octavo.runtime.kernel import Job, Kernel, Regions
+from octavo.runtime.kernel import Job, Kernel, Regions, even_tasks
+from octavo.runtime.plan import THREADS
 
 _COMBINE: dict[str, Callable[[Vec, Vec], Vec]] = {
     "row_sum": operator.add,
@@ -64,6 +65,7 @@ class Rows(Kernel):
     output: Access
     observed_range: StagedPointer | None = None
     others: tuple[Result, ...] = ()
+    threads: Index = THREADS
 
     def _lines(self) -> tuple[Index, ...]:
         """The shape of the set of lines, a line being one row or one vector of rows."""
@@ -75,7 +77,7 @@ class Rows(Kernel):
         )
 
     def tasks(self) -> Index:
-        return ceil_div(product(self._lines()), self._lines_per_task())
+        return even_tasks(product(self._lines()), self._lines_per_task(), self.threads)
 
     def cycles(self) -> Index:
         return product(self.outer) * (self.length * (max(map(cost, self._roots())) + 12) // 20 + 50)
@@ -117,9 +119,9 @@ class Rows(Kernel):
     def emit(self, b: Builder, job: Job) -> None:
         evaluator = Evaluator(b, self.expression, others=self._roots()[1:])
         observer = RangeObserver(b, self.observed_range)
-        group, lines = self._lines_per_task(), self._lines()
+        tasks, lines = self.tasks(), self._lines()
         for task in job.tasks():
-            for line in b.range(task * group, min_size(task * group + group, product(lines))):
+            for line in b.range(*(end * product(lines) // tasks for end in (task, task + 1))):
                 row = unravel(line, lines)
                 if not self.across:
                     self._emit_line(b, job, evaluator, observer, row, None)

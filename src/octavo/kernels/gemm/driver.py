@@ -9,30 +9,26 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import reduce
 
 from octavo.graph.dims import ceil_div, product, typical
-from octavo.graph.memoizing import memoized
 from octavo.jit.builder import Builder
-from octavo.jit.indices import max_size, min_size, unravel
+from octavo.jit.indices import min_size, unravel
 from octavo.jit.memory import Pointer
 from octavo.jit.targets.target import Target
 from octavo.jit.values import LANES, Index, Vec
 from octavo.kernels.elementwise.expressions import cost
+from octavo.kernels.gemm.blocking import Blocking, blocking_for
 from octavo.kernels.gemm.core import MultiplyPanels, PackRows, core_regions, list_lines
 from octavo.kernels.gemm.epilogue import Epilogue, EpilogueEmitter
 from octavo.kernels.gemm.im2col import Im2col
 from octavo.kernels.gemm.microkernel import Microkernel, Tile
 from octavo.runtime.kernel import Job, Kernel, Regions
 from octavo.runtime.staging import (
-    RunTimeSize,
     at_run_time,
     multiple_at_run_time,
     select_at_run_time,
 )
 
-# A block of rows should leave room in a 512 KB second-level cache for weights and results.
-_BLOCK_BYTES, _BLOCK_ROWS = 256 * 1024, 204
 # A piece of a window that is shorter than this, in bytes, is not worth a loop of its own.
 _SHORTEST_PIECE = 32
 
@@ -44,17 +40,6 @@ class Section:
     n: Index
     microkernel: Microkernel
     epilogue: Epilogue
-
-
-@dataclass(frozen=True)
-class Blocking:
-    """How a GEMM is cut into tasks. Each takes one block of rows and one chunk of columns."""
-
-    max_rows: Index
-    blocks: Index
-    block_rows: Index
-    chunks: Index
-    chunk_columns: Index
 
 
 @dataclass(frozen=True)
@@ -87,7 +72,7 @@ class Gemm(Kernel):
         So this leaves to run time every size that costs nothing there."""
         widths = tuple(section.n for section in sections)
         row_bytes = sections[0].microkernel.row_bytes(source.k)
-        blocking = _blocking(source.m, widths, source.k, row_bytes, tile)
+        blocking = blocking_for(product(batch), source.m, widths, source.k, row_bytes, tile)
         in_place = _reads_in_place(target, source, sections[0].microkernel)
         unit = (LANES if source.axes else 1) if in_place else 32
         source = replace(
@@ -187,33 +172,6 @@ class Gemm(Kernel):
         starts = self.tile.starts(column, n)[:: width // LANES]
         lines = (line for start in starts for line in epilogue.lines(batch, row, start, width))
         return list_lines(b, lines, epilogue.starts_line(column) | (self.tile.vectors > 1))
-
-
-@memoized
-def _blocking(
-    m: Index, widths: tuple[Index, ...], k: Index, row_bytes: Index, tile: Tile
-) -> Blocking:
-    n = reduce(max_size, widths)
-    fitting = _BLOCK_BYTES // max_size(1, row_bytes)
-    fitting = min_size(fitting, m) if tile.apart else fitting
-    if tile.vectors > 1:
-        # Wide accumulators would push few weights out of the first-level cache, where they could
-        # stay.
-        fitting = min_size(fitting, max_size(48, k * n // 256))
-    max_rows = max_size(2, min_size(_BLOCK_ROWS, fitting) // tile.height) * tile.height
-    # Threads that share a block each pack all of it, which costs more than each reading all the
-    # weights once there are several rows for each panel.
-    halves = min_size(1, m // max_size(4 * tile.height, sum(widths) // 5))
-    blocks = max_size(1 + halves, ceil_div(m, max_rows))
-    # With an even number, each half of the threads keeps its half of the rows in every layer.
-    even = ceil_div(m, min_size(ceil_div(blocks, 2) * 2, 2 * blocks - 1))
-    block_rows = max_size(1, ceil_div(even, 2)) * 2
-    # With a short K a task takes a cache line of bytes, and with a long one it balances more
-    # finely.
-    reach, step = tile.reach(n)
-    chunk = step * max_size(1, min_size(4 // tile.vectors, 1024 // max_size(1, k)))
-    sizes = (max_rows, ceil_div(m, block_rows), block_rows, ceil_div(reach, chunk), chunk)
-    return Blocking(*(RunTimeSize(x) if isinstance(x, int) else x for x in sizes))
 
 
 def _reads_in_place(target: Target, source: Im2col, microkernel: Microkernel) -> bool:

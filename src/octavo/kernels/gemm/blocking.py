@@ -1,0 +1,111 @@
+"""How a GEMM is cut into tasks, for any number of threads and size of cache.
+
+The result is sizes of the plan, which the entry point works out once for each input shape. No sum
+is ever split, so the division does not change a bit of the results.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import reduce
+
+from octavo.graph.dims import Size, abbreviated, ceil_div, maximum, minimum
+from octavo.graph.memoizing import memoized
+from octavo.jit.indices import planned
+from octavo.jit.values import Index
+from octavo.kernels.gemm.microkernel import Tile
+from octavo.runtime.frame import CYCLES_PER_THREAD
+from octavo.runtime.plan import CACHE_BYTES, THREADS
+from octavo.runtime.staging import RunTimeSize
+
+# The second-level cache, taken as 512 KB if it is not known.
+_CACHE = abbreviated(CACHE_BYTES + (1 - minimum(1, CACHE_BYTES)) * 2**19)
+_MOST_OF_CACHE, _HALF_OF_CACHE = 3 * _CACHE // 4, minimum(_CACHE // 2, 2**18)
+_MOST_ROWS = 204
+# Fetching a row takes as long as multiplying it by this many columns, and likewise for a column.
+_ROW_COST, _COLUMN_COST = 15, 3
+# With fewer rows than this, a block's time goes into reading the weights.
+_FEWEST_ROWS = 12
+# How many threads to try on each block, besides one for each of its chunks.
+_SHARERS = (1, 2, 4, 8, 16)
+# Costs are compared with each candidate in their low bits, so the minimum names the best.
+_MOST_WAYS = 2**10
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """Each task takes one block of rows and one chunk of columns."""
+
+    max_rows: Index
+    blocks: Index
+    block_rows: Index
+    chunks: Index
+    chunk_columns: Index
+
+
+@memoized
+def blocking_for(
+    batch: Index, m: Index, widths: tuple[Index, ...], k: Index, row_bytes: Index, tile: Tile
+) -> Blocking:
+    batch, m, k, row_bytes = (abbreviated(planned(x)) for x in (batch, m, k, row_bytes))
+    n, columns = reduce(maximum, map(planned, widths)), planned(sum(widths))
+    # A block shares three quarters of the cache with the weights in use and those being fetched.
+    # If those are too large to stay anyway, it takes half, up to 256 KB.
+    shared, alone = (x // maximum(1, row_bytes) for x in (_MOST_OF_CACHE, _HALF_OF_CACHE))
+    fitting = abbreviated(maximum(alone, shared - 2 * tile.width))
+    fitting = minimum(fitting, m) if tile.apart else fitting
+    if tile.vectors > 1:
+        # Wide accumulators would push few weights out of the first-level cache, where they could
+        # stay.
+        fitting = minimum(fitting, maximum(48, k * n // 256))
+    unit = math.lcm(2, tile.height)
+    max_rows = maximum(2, minimum(_MOST_ROWS, fitting) // unit) * unit
+    # With a short K a task takes a cache line of bytes, and with a long one it balances more
+    # finely.
+    reach, step = tile.reach(n)
+    chunk = step * maximum(1, minimum(4 // tile.vectors, 1024 // maximum(1, k)))
+    chunks = abbreviated(ceil_div(planned(reach), chunk))
+    fewest_blocks = abbreviated(maximum(1, ceil_div(m, max_rows)))
+    search = _Search(batch, m, fewest_blocks, columns, maximum(1, chunks))
+    is_short = tile.apart or (isinstance(m, int) and m <= _FEWEST_ROWS)
+    # No more threads will come than the step has work for.
+    work = abbreviated(batch * (m + 4)) * abbreviated(columns * k) // (40 * CYCLES_PER_THREAD)
+    ways = 1 if is_short else search.best_ways(abbreviated(minimum(THREADS, maximum(1, work))))
+    sizes = (max_rows, *search.cut(ways), chunks, chunk)
+    return Blocking(*(RunTimeSize(x) if isinstance(x, int) else x for x in sizes))
+
+
+@dataclass(frozen=True)
+class _Search:
+    """Threads that share a block each fetch and pack all of it, and those with different blocks
+    each fetch all their columns. This finds the cut that takes the busiest thread least time."""
+
+    batch: Size
+    m: Size
+    fewest_blocks: Size
+    columns: Size
+    chunks: Size
+
+    def best_ways(self, threads: Size) -> Size:
+        chunks = self.chunks
+        sharers = [*(x for x in _SHARERS if not isinstance(chunks, int) or x < chunks), chunks]
+        candidates = (ceil_div(threads, abbreviated(x * maximum(1, self.batch))) for x in sharers)
+        ranks = [
+            abbreviated(self._cost(ways, threads) * _MOST_WAYS + ways)
+            for ways in (1, *(abbreviated(minimum(x, _MOST_WAYS - 1)) for x in candidates))
+        ]
+        return abbreviated(abbreviated(reduce(minimum, ranks)) % _MOST_WAYS)
+
+    def cut(self, ways: Size) -> tuple[Size, Size]:
+        """Return the number of blocks, near a multiple of `ways`, and their even number of rows."""
+        pairs = ceil_div(self.m, 2 * ways * abbreviated(ceil_div(self.fewest_blocks, ways)))
+        rows = 2 * abbreviated(maximum(1, pairs))
+        return abbreviated(ceil_div(self.m, rows)), rows
+
+    def _cost(self, ways: Size, threads: Size) -> Size:
+        blocks, rows = self.cut(ways)
+        tasks = abbreviated(ceil_div(self.batch * blocks * self.chunks, threads))
+        multiplying = tasks * ceil_div(self.columns, self.chunks)
+        multiplying *= abbreviated(maximum(rows, _FEWEST_ROWS) + _COLUMN_COST)
+        return multiplying + ceil_div(tasks, self.chunks) * rows * _ROW_COST
