@@ -1,0 +1,1 @@
+"""A simulator of more threads than the machine has. `python -m benchmarks.scaling` runs it."""
