@@ -20,6 +20,7 @@ from typing import Any
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import numpy as np
+import onnx
 from huggingface_hub import hf_hub_download
 from scipy.signal import resample_poly
 from tokenizers import Tokenizer
@@ -106,12 +107,26 @@ JOBS: dict[str, Job] = {
 }
 
 
+def without_attention_maps(folder: Path, file: str) -> Path:
+    """The published files also give every softmax's result, which only timestamps need."""
+    if not (path := folder / f"whisper-{file}").exists():
+        model = onnx.load(hf_hub_download(WHISPER, f"onnx/{file}"))
+        kept = sum("attentions" not in output.name for output in model.graph.output)
+        del model.graph.output[kept:]
+        for branch in (node for node in model.graph.node if node.op_type == "If"):
+            del branch.output[kept:]
+            for body in branch.attribute:
+                del body.g.output[kept:]
+        onnx.save(model, path)
+    return path
+
+
 def float_models(folder: Path, name: str) -> list[Path]:
     if name == "piper":
         return [Path(hf_hub_download(VOICES, VOICE))]
     if name == "whisper":
         parts = ("encoder_model", "decoder_model_merged")
-        return [Path(hf_hub_download(WHISPER, f"onnx/{part}.onnx")) for part in parts]
+        return [without_attention_maps(folder, f"{part}.onnx") for part in parts]
     if not (path := folder / name / "float.onnx").exists():
         from benchmarks.models.export import BATCH_SEQUENCE, export_single, pretrained
 

@@ -43,7 +43,9 @@ def layer_bytes(layer: Layer, precision: Precision) -> float:
     return layer.size * _RATES[precision].bytes
 
 
-def layer_time(layer: Layer, precision: Precision, results: int, calls: int, fine: bool) -> float:
+def layer_time(
+    layer: Layer, precision: Precision, results: float, calls: float, fine: bool
+) -> float:
     """`results` are the elements that the layer gave in `calls` calls. A `fine` layer uses the last
     of its eight bits."""
     rates = _RATES[precision]

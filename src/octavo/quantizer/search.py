@@ -172,7 +172,9 @@ class Search:
     def _differs(self, layer: Layer, level: int) -> bool:
         """Whether a scheme does anything to a layer that the one before it does not."""
         precision = self._schemes[level].precision_of(layer)
-        return precision == "int8 dynamic" or (self._by_size and layer.kind == "table")
+        # A table follows any product that shares its weights, which would else be stored twice.
+        follows = self._by_size or layer.tie in self._context.matrices
+        return precision == "int8 dynamic" or (follows and layer.kind == "table")
 
     def _repaired(
         self, first: Trial, levels: Mapping[Group, Sequence[Level]], repairs: Sequence[Repair]

@@ -80,8 +80,10 @@ def _quantized_earlier(quantize: Node, x: Value, uses: Uses) -> Value | None:
     is_computed = any(p.producer and not p.is_constant for p in quantize.operands[1:])
     if not uses.is_private(x) or x.is_constant or is_computed:
         return None
-    if (move := x.producer) and (has_trait(move, Trait.PERMUTATION) or _crops_convolution(x, uses)):
+    if (move := x.producer) and _is_private_move(x, uses):
         return _applied(move, quantized(move.operands[0]))
+    if (clamp := made_by(x, "Relu", "LeakyRelu")) and _is_private_move(clamp.operands[0], uses):
+        return _activated_earlier(quantize, clamp, clamp.operands[0], uses)
     if join := made_by(x, "Concat"):
         return op.Concat(*map(quantized, join.operands), **join.attributes)
     return None
@@ -96,6 +98,19 @@ def _crops_convolution(x: Value, uses: Uses) -> bool:
         if not uses.is_private(x := move.operands[0]):
             return False
     return has_trait(x.producer, Trait.CONVOLUTION)
+
+
+def _is_private_move(x: Value, uses: Uses) -> bool:
+    is_permuted = bool(x.producer and has_trait(x.producer, Trait.PERMUTATION))
+    return uses.is_private(x) and (is_permuted or _crops_convolution(x, uses))
+
+
+def _activated_earlier(quantize: Node, activation: Node, x: Value, uses: Uses) -> Value:
+    """Both can then join the layer before the movement, as a transposed convolution's."""
+    if x.producer and _is_private_move(x, uses):
+        moved = _activated_earlier(quantize, activation, x.producer.operands[0], uses)
+        return _applied(x.producer, moved)
+    return _applied(quantize, _applied(activation, x))
 
 
 def _undoes(quantize: Node, source: Node) -> bool:

@@ -91,8 +91,8 @@ class Tracer:
     """Effects are measured for the first model that it is given. For later ones it measures the own
     errors, and takes each to reach the outputs in the same proportion, which saves a run a layer.
 
-    `sizes` has the elements of each layer's results, and `calls` how many results those are, on
-    the first sample that it is shown whole.
+    `sizes` has the elements of each layer's results, and `calls` how many results those are, in
+    an average run.
     """
 
     def __init__(self, context: Context, yardstick: Yardstick) -> None:
@@ -100,7 +100,8 @@ class Tracer:
         self._samples: list[Feeds] = []
         self._ranks: dict[Value, int] = {}
         self._first: dict[Value, Blame] = {}
-        self.sizes, self.calls = Counter[Layer](), Counter[Layer]()
+        self.sizes: dict[Layer, float] = defaultdict(float)
+        self.calls: dict[Layer, float] = defaultdict(float)
 
     def blame(self, quantized: Model) -> dict[Layer, Blame]:
         """Leave out the layers that have no counterpart, or that the samples do not reach."""
@@ -136,10 +137,12 @@ class Tracer:
             sizes[place[0]] += array.size
             calls[place[0]] += 1
 
-        self._probe.run([first], count)
-        self.sizes = Counter({x: sizes[pair.original] for x, pair in pairs.items()})
-        self.calls = Counter({x: calls[pair.original] for x, pair in pairs.items()})
-        ports, whole = context.model.inputs, max(1, sizes.total())
+        # Which bodies run, and how often, differs from sample to sample.
+        counted = self._yardstick.samples if context.links.nested else [first]
+        self._probe.run(counted, count)
+        self.sizes |= {x: sizes[pair.original] / len(counted) for x, pair in pairs.items()}
+        self.calls |= {x: calls[pair.original] / len(counted) for x, pair in pairs.items()}
+        ports, whole = context.model.inputs, max(1, sizes.total() // len(counted))
         if whole > _TRACED_ELEMENTS:
             rows = sum(1 for _ in split(first, ports, 1))
             kept = max(1, _TRACED_ELEMENTS * rows // whole)
