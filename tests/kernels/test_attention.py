@@ -114,3 +114,37 @@ def test_a_query_owes_nothing_to_keys_and_values_that_it_does_not_see(junk):
     many, few = check(net, y, "attention", few, on=[HOST], tolerance=2e-5)
     assert np.isfinite(many[:, :, [0, 1, *range(6, 12), *range(16, 20)]]).all()
     assert np.isfinite(few).all()
+
+
+@pytest.mark.parametrize("junk", [None, np.nan])
+def test_paired_strips_over_several_blocks(junk):
+    """Enough strips to pair, whose ranges agree in some blocks of keys and differ in others."""
+    rng, net = np.random.default_rng(6), Net()
+    q, k, v = operands(rng, 2, 133, 301, 32, 24)
+    k *= np.linspace(0.2, 3, 301, dtype=np.float32)[:, None]  # Later blocks raise the peaks.
+    bias = np.zeros((2, 1, 1, 301), np.float32)
+    bias[0, ..., :100], bias[1, ..., 200:] = np.finfo(np.float32).min, normal(rng, 101)
+    visible = np.arange(169, 302, dtype=np.int32)[None]
+    if junk:
+        v[:, :, 250] = junk
+    y = attention(net, q, k, v, net.input(bias, "b _ _ k"), net.input(visible, "_ q"))
+    (result,) = check(net, y, "attention", tolerance=2e-5)
+    assert np.isfinite(result[:, :, :82]).all()
+
+
+def test_a_query_has_the_same_bits_in_any_chunk():
+    rng, net = np.random.default_rng(7), Net()
+    q, k, v = operands(rng, 1, 260, 260, 16, 16)
+    visible = np.arange(1, 261, dtype=np.int32)[None]
+    y = attention(net, q, k, v, None, net.input(visible, "_ q"))
+    program = net.program(y)
+    (whole,), (chunk,) = map(program.run, (net.feeds, [visible[:, 91:203], q[:, :, 91:203], k, v]))
+    np.testing.assert_array_equal(chunk, whole[:, :, 91:203])
+
+
+def test_sums_that_overflow_before_their_division_are_mended():
+    rng, net = np.random.default_rng(8), Net()
+    q, k, v = operands(rng, 1, 20, 200, 8, 8)
+    y = attention(net, q * 0.01, k, np.full_like(v, 1e37))
+    (result,) = check(net, y, "attention", on=[HOST], tolerance=2e-5)
+    np.testing.assert_allclose(result, 1e37, 1e-5)

@@ -67,11 +67,12 @@ def exp(x: Vec) -> Vec:
     return mantissa * ((half + 127) << 23).view(F32) * ((power - half + 127) << 23).view(F32)
 
 
-def exp2_of_negative(x: Vec) -> Vec:
-    """Return 2**x for x <= 0. Tiny results become 0, as subnormal products are slow."""
-    rounded = x + (ROUNDER + 127)
+def exp_of_negative(x: Vec) -> Vec:
+    """Return exp(x) for x <= 0. Tiny results become 0, as subnormal products are slow."""
+    rounded = fma(x, 1 / math.log(2), ROUNDER + 127)
+    fraction = fma(x, 1 / math.log(2), (ROUNDER + 127) - rounded)
     power = (rounded.view(I32) << 23).view(F32)
-    return (x < -96.0).select(0.0, polynomial(x - (rounded - (ROUNDER + 127)), _EXP2) * power)
+    return (x < -66.0).select(0.0, polynomial(fraction, _EXP2) * power)
 
 
 def log(x: Vec) -> Vec:

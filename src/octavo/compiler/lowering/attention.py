@@ -30,7 +30,7 @@ def attention(schedule: Schedule, chains: Sequence[Chain]) -> None:
     output = output if output.is_unit(3) else View.dense(F32, result.shape, _HEADS_INNER)
     x = _operands(schedule, node, output)
 
-    rows = (x.batch, x.heads, (1 - x.is_prefill) * x.queries, split_count(x))
+    rows = (x.batch, x.heads, (1 - x.is_prefill) * x.queries, split_count(x.max_keys_seen))
     partials = Access.of(View.dense(F32, tuple(map(planned, (*rows, partial_size(x.value_depth))))))
     decode, prefill = DecodeAttention(x, partials, observed), PrefillAttention(x, observed)
     merge = MergeSplits(*rows, x.value_depth, partials, x.output, x.zero_nan_rows, observed)

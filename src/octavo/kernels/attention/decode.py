@@ -1,7 +1,8 @@
 """Attention for a few queries over a long cache, which is bound by memory.
 
 A task reads one split of one head's keys and values, once, for all the query heads of its group.
-Splits have a fixed size and are merged in order, so the bits do not depend on the threads.
+Only the number of keys decides the splits, and they are merged in order, so the bits do not depend
+on the threads.
 """
 
 from __future__ import annotations
@@ -15,24 +16,28 @@ from octavo.jit.builder import Builder, Span
 from octavo.jit.indices import max_size, min_size, unravel
 from octavo.jit.math import fma
 from octavo.jit.memory import Pointer
-from octavo.jit.values import F32, I64, LANES, Index, Vec, join, zip_groups
+from octavo.jit.values import F32, I64, LANES, Index, Vec, zip_groups
 from octavo.kernels.access import Access, StagedPointer, load_span
+from octavo.kernels.attention.microkernels import even_tiles
 from octavo.kernels.attention.operands import Operands, finite_peak, is_nan, reciprocal, weight
 from octavo.kernels.elementwise.range_observer import RangeObserver
 from octavo.runtime.kernel import Job, Kernel, Regions
 
-SPLIT_KEYS = 256
-# A tile of scores is four keys by up to three heads, each summed in eight lanes. On AVX2 that is
-# twelve accumulators, and seven loads for twelve multiply-adds.
-_TILE_KEYS, _TILE_HEADS, _DOT_LANES = 4, 3, 8
-_CACHE_LINE = 64
-# A cache has usually left the processor's, and comes back sooner in several distant streams. So
-# each stage fetches what the next one reads, this many parts of it at once.
+# Merging would cost more than splitting saves for fewer keys than this.
+_MIN_KEYS_TO_SPLIT = 256
+_MAX_SPLIT_KEYS = 512
+# A cache has usually left the processor's. Its prefetchers bring it back soonest as several long
+# streams, so a split is read as this many parts side by side. Prefetch instructions only slow that.
 _STREAMS = 4
+# A tile of scores is a key from each stream by up to three heads, each summed in eight lanes. On
+# AVX2 that is twelve accumulators, and seven loads for twelve multiply-adds.
+_TILE_HEADS, _DOT_LANES = 3, 8
 
 
-def split_count(x: Operands) -> Index:
-    return max_size(1, ceil_div(x.max_keys_seen, SPLIT_KEYS))
+def split_count(keys: Index) -> Index:
+    """An even count divides among threads better, where a model has an odd number of heads."""
+    pairs = ceil_div(keys, 2 * _MAX_SPLIT_KEYS)
+    return max_size(1, 2 * pairs * min_size(1, keys // _MIN_KEYS_TO_SPLIT))
 
 
 def partial_size(value_depth: Index) -> Index:
@@ -51,7 +56,7 @@ class DecodeAttention(Kernel):
 
     def tasks(self) -> Index:
         x = self.operands
-        return (1 - x.is_prefill) * x.batch * x.kv_heads * x.queries * split_count(x)
+        return (1 - x.is_prefill) * x.batch * x.kv_heads * x.queries * split_count(x.max_keys_seen)
 
     def multiply_adds(self) -> Index:
         return (1 - self.operands.is_prefill) * self.operands.multiply_adds()
@@ -63,24 +68,21 @@ class DecodeAttention(Kernel):
         x = self.operands
         return {
             "queries": (F32, x.group * round_up(x.depth, LANES)),
-            "scores": (F32, x.group * SPLIT_KEYS),
+            "scores": (F32, x.group * _MAX_SPLIT_KEYS),
+            "sums": (F32, x.group * round_up(x.value_depth, LANES)),
         }
 
     def emit(self, b: Builder, job: Job) -> None:
         x, observer = self.operands, RangeObserver(b, self.observed_range)
         for task in job.tasks():
-            shape = x.batch, x.kv_heads, x.queries, split_count(x)
-            # A thread's tasks usually follow one another.
-            split, following = (
-                _Split(b, x, job.scratch, self.partials, *unravel(number, shape))
-                for number in (task, min_size(task + 1, math.prod(shape) - 1))
-            )
+            place = unravel(task, (x.batch, x.kv_heads, x.queries, split_count(x.max_keys_seen)))
+            split = _Split(b, x, job.scratch, self.partials, *place)
             split.load_queries()
             split.multiply_keys()
             for member in b.range(x.group):
                 split.softmax(member)
-            for member, heads in _head_tiles(b, x.group):
-                split.weigh_values(member, heads, observer, following)
+            split.weigh_values()
+            split.store(observer)
         observer.publish()
 
 
@@ -89,10 +91,7 @@ def _head_tiles(b: Builder, group: Index) -> Iterator[tuple[Index, int]]:
     if not isinstance(group, int):
         yield from ((member, 1) for member in b.range(group))
     elif group:
-        small, larger = divmod(group, ceil_div(group, _TILE_HEADS))
-        middle = larger * (small + 1)
-        yield from ((member, small + 1) for member in b.range(0, middle, small + 1))
-        yield from ((member, small) for member in b.range(middle, group, small))
+        yield from even_tiles(b, group, _TILE_HEADS)
 
 
 class _Split:
@@ -110,13 +109,15 @@ class _Split:
         number: Index,
     ) -> None:
         self._b, self._x, self._partials = b, x, partials
-        self._queries, self._scores = scratch["queries"], scratch["scores"]
+        self._queries, self._scores, self._sums = (
+            scratch[n] for n in ("queries", "scores", "sums")
+        )
         self._image, self._kv_head, self._query, self._number = image, kv_head, query, number
         first, stop = (b.index(end) for end in x.key_range(b, image, Span(query, 1, None)))
-        self._start = first + number * SPLIT_KEYS
-        self._count = (stop - self._start).at_least(0).at_most(SPLIT_KEYS)
-        self._stream_rows = ceil_div(self._count, _STREAMS)
-        self._is_lone = b.index(split_count(x)).equals(1)
+        size = ceil_div(stop - first, split_count(stop - first) * LANES) * LANES
+        self._start = first + number * size
+        self._count = (stop - self._start).at_least(0).at_most(size)
+        self._stream_rows = ceil_div(self._count, LANES) * (LANES // _STREAMS)
         self._k, self._v = (
             Access(rows.at(image, kv_head, self._start), rows.strides[2:]) for rows in (x.k, x.v)
         )
@@ -125,21 +126,20 @@ class _Split:
         return self._kv_head * self._x.group + member
 
     def _query_row(self, member: Index) -> Pointer:
-        return self._queries + member * ceil_div(self._x.depth, LANES) * LANES
+        return self._queries + member * round_up(self._x.depth, LANES)
+
+    def _score_row(self, member: Index) -> Pointer:
+        return self._scores + member * _MAX_SPLIT_KEYS
+
+    def _sum_row(self, member: Index) -> Pointer:
+        return self._sums + member * round_up(self._x.value_depth, LANES)
 
     def _partial(self, member: Index) -> Pointer:
         return self._partials.at(self._image, self._head(member), self._query, self._number)
 
-    def _prefetch(self, rows: Access, number: Index, size: Index) -> None:
-        """Fetch one of the pieces, of `size` elements each, that dense rows divide into."""
-        b, turn = self._b, self._b.index(number)
-        stream = rows.at((turn & (_STREAMS - 1)) * self._stream_rows)
-        first, step = (
-            stream + (turn >> _STREAMS.bit_length() - 1) * size,
-            _CACHE_LINE // rows.dtype.itemsize,
-        )
-        for offset in range(0, size, step) if isinstance(size, int) else b.range(0, size, step):
-            (first + offset).prefetch()
+    def _row(self, rows: Access, key: Index) -> Pointer:
+        """The streams hold whole vectors of keys. Past the end, they repeat the last key."""
+        return rows.at(min_size(self._count - 1, key))
 
     def load_queries(self) -> None:
         x = self._x
@@ -151,10 +151,9 @@ class _Split:
 
     def multiply_keys(self) -> None:
         b, x = self._b, self._x
-        for key in b.range(0, self._count, _TILE_KEYS):
-            rows = [self._k.at(min_size(self._count - 1, key + i)) for i in range(_TILE_KEYS)]
-            for i in range(_TILE_KEYS):
-                self._prefetch(self._v, key + i, x.value_depth)
+        for turn in b.range(self._stream_rows):
+            keys = [stream * self._stream_rows + turn for stream in range(_STREAMS)]
+            rows = [self._row(self._k, key) for key in keys]
             for member, heads in _head_tiles(b, x.group):
                 zeros = b.constant(0, F32, _DOT_LANES)
                 sums = [[b.variable(zeros) for _ in rows] for _ in range(heads)]
@@ -169,7 +168,8 @@ class _Split:
                             total.value = fma(q, k, total.value)
                 for i, accumulators in enumerate(sums):
                     products = _lane_sums([total.value for total in accumulators])
-                    (self._scores + ((member + i) * SPLIT_KEYS + key)).store(products)
+                    for stream, key in enumerate(keys):
+                        self._score_row(member + i)[key] = products[stream]
 
     def _along_keys(self, first: Pointer, stride: Index, span: Span) -> Vec:
         return load_span(first + self._start * stride, stride, span)
@@ -180,7 +180,7 @@ class _Split:
     def softmax(self, member: Index) -> None:
         """Replace one head's products by weights that add up to 1 within the split."""
         b, x, head = self._b, self._x, self._head(member)
-        scores, sink = self._scores + member * SPLIT_KEYS, b.constant(-math.inf, F32)
+        scores, sink = self._score_row(member), b.constant(-math.inf, F32)
         if x.sinks:
             sink = b.index(self._number).equals(0).select(x.sinks.at(head)[0], sink)
         peaks = b.variable(sink.splat())
@@ -212,44 +212,58 @@ class _Split:
             weights = weights * self._row_scales(x.v_scale, span) if x.v_scale else weights
             (scores + span.start).store(weights)
 
-    def weigh_values(
-        self, member: Index, heads: int, observer: RangeObserver, following: _Split
-    ) -> None:
+    def weigh_values(self) -> None:
+        """Take sixteen keys at a time through all the heads and columns, so that rows are read
+        whole and in order."""
         b, x = self._b, self._x
-        # One register of values at a time leaves all the others to the accumulators and weights.
-        lanes = LANES if b.target.registers >= 32 else LANES // 2
-        for parts in self._column_tiles(max(1, min(4, b.target.registers * 3 // 4 // heads))):
-            width = len(parts) * LANES
-            pieces = (
-                parts
-                if len(parts) == 1
-                else [Span(parts[0].start + i, lanes, None) for i in range(0, width, lanes)]
-            )
-            sums = [[b.variable(b.constant(0, F32, p.lanes)) for p in pieces] for _ in range(heads)]
-            earlier = parts[0].start // width * self._count
-            for key in b.range(self._count):
-                following._prefetch(following._k, earlier + key, width)
-                weights = [self._scores[(member + i) * SPLIT_KEYS + key] for i in range(heads)]
-                for piece, totals in zip(pieces, zip(*sums, strict=True), strict=True):
-                    v = (self._v.at(key) + piece.start).load(piece.lanes, piece.count).cast(F32)
-                    for w, total in zip(weights, totals, strict=True):
-                        total.value = fma(v, w, total.value)
-            for i, accumulators in enumerate(sums):
-                output = x.output.at(self._image, self._head(member + i), self._query)
-                address = self._is_lone.select(output.address, self._partial(member + i).address)
-                row = join([total.value for total in accumulators])
-                for number, part in enumerate(parts):
-                    result = row[number * LANES : (number + 1) * LANES]
-                    observer.include(self._is_lone.select(result, 0.0), part)
-                    (Pointer.at(address, F32) + part.start).store(result, part.count)
+        self._sums.fill(b.constant(0, F32), x.group * round_up(x.value_depth, LANES))
+        for top in b.range(0, self._stream_rows, LANES // _STREAMS):
+            for member, heads in _head_tiles(b, x.group):
+                for columns in self._column_tiles(heads):
+                    self._weigh_tile(top, [member + i for i in range(heads)], columns)
 
-    def _column_tiles(self, vectors: int) -> Iterator[list[Span]]:
-        """Loop over the values' columns, this many vectors at a time and then singly."""
-        depth = self._x.value_depth
-        wide = depth - depth % (vectors * LANES)
-        for start in self._b.range(0, wide, vectors * LANES):
-            yield [Span(start + i * LANES, LANES, None) for i in range(vectors)]
-        yield from ([part] for part in self._b.spans(depth, wide))
+    def _weigh_tile(self, top: Index, members: list[Index], columns: list[Span]) -> None:
+        b = self._b
+        sums = [
+            [
+                b.variable((self._sum_row(member) + part.start).load(part.lanes))
+                for member in members
+            ]
+            for part in columns
+        ]
+        for step in map(b.index, b.range(LANES)):
+            stream, turn = step & (_STREAMS - 1), step >> (_STREAMS.bit_length() - 1)
+            key = stream * self._stream_rows + top + turn
+            weights = [self._score_row(member)[key] for member in members]
+            values = self._row(self._v, key)
+            for part, totals in zip(columns, sums, strict=True):
+                v = (values + part.start).load(part.lanes, part.count).cast(F32)
+                for w, total in zip(weights, totals, strict=True):
+                    total.value = fma(v, w, total.value)
+        for part, totals in zip(columns, sums, strict=True):
+            for member, total in zip(members, totals, strict=True):
+                (self._sum_row(member) + part.start).store(total.value)
+
+    def _column_tiles(self, heads: int) -> Iterator[list[Span]]:
+        """Loop over the values' columns, as many at a time as the registers hold and then singly.
+        Each span is one register, which leaves the others to the accumulators and weights."""
+        b, depth = self._b, self._x.value_depth
+        width = LANES * max(1, min(4, b.target.registers * 3 // 4 // heads))
+        lanes, wide = LANES if b.target.registers >= 32 else LANES // 2, depth - depth % width
+        for start in b.range(0, wide, width):
+            yield [Span(start + i, lanes, None) for i in range(0, width, lanes)]
+        yield from ([part] for part in b.spans(depth, wide))
+
+    def store(self, observer: RangeObserver) -> None:
+        b, x = self._b, self._x
+        is_lone = b.index(split_count(x.max_keys_seen)).equals(1)
+        for member in b.range(x.group):
+            output = x.output.at(self._image, self._head(member), self._query)
+            row = Pointer.at(is_lone.select(output.address, self._partial(member).address), F32)
+            for part in b.spans(x.value_depth):
+                result = (self._sum_row(member) + part.start).load(LANES)
+                observer.include(is_lone.select(result, 0.0), part)
+                (row + part.start).store(result, part.count)
 
 
 def _lane_sums(vectors: Sequence[Vec]) -> Vec:

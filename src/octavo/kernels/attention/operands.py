@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from octavo.jit.builder import Builder, Span
 from octavo.jit.indices import min_size
-from octavo.jit.math import exp2_of_negative, tanh
+from octavo.jit.math import exp_of_negative, tanh
 from octavo.jit.values import I32, Index, Vec
 from octavo.kernels.access import Access, load_span
 
@@ -82,9 +82,18 @@ class Operands:
         overflows sooner than in the graph, wherever that applies it."""
         return q * self.scale if abs(self.scale) < 1 else q
 
+    @property
+    def _scales_products(self) -> bool:
+        return abs(self.scale) >= 1 and self.scale != 1
+
+    @property
+    def changes_products(self) -> bool:
+        """Whether `score` does more than to add the bias."""
+        return bool(self._scales_products or self.softcap or self.keep)
+
     def score(self, product: Vec, load: Callable[[Access], Vec]) -> Vec:
         """Finish products of `scaled_query` and keys. `load` reads the matching part of a mask."""
-        score = product * self.scale if abs(self.scale) >= 1 and self.scale != 1 else product
+        score = product * self.scale if self._scales_products else product
         if self.softcap:
             score = tanh(score * (1 / self.softcap)) * self.softcap
         if self.keep:
@@ -99,7 +108,7 @@ def finite_peak(peak: Vec) -> Vec:
 
 def weight(score: Vec, peak: Vec) -> Vec:
     """Return exp(score - peak)."""
-    return exp2_of_negative((score - peak) * (1 / math.log(2)))
+    return exp_of_negative(score - peak)
 
 
 def reciprocal(total: Vec) -> Vec:

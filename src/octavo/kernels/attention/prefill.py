@@ -2,29 +2,49 @@
 
 Vectors run across a strip of sixteen queries. So the softmax needs no sum across lanes, keys and
 values are read as they lie, and only the queries and the results are transposed.
+
+The softmax is online, as in FlashAttention: each block of keys rescales the sums so far. Blocks
+start at multiples of their size, so a query's bits owe nothing to its strip or its task.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from octavo.graph.dims import ceil_div, round_up
+from octavo.graph.dims import ceil_div
 from octavo.jit.builder import Builder, Span
-from octavo.jit.indices import min_size, unravel
+from octavo.jit.indices import is_constant, min_size, unravel
 from octavo.jit.math import fma
 from octavo.jit.memory import Pointer
-from octavo.jit.values import F32, I32, LANES, Index, Vec, join, transpose
+from octavo.jit.values import BOOL, F32, I32, I64, LANES, Index, Vec, join
 from octavo.kernels.access import Access, StagedPointer, load_span
+from octavo.kernels.attention.microkernels import (
+    KEY_BLOCK,
+    SCORES_SIZE,
+    MultiplyKeys,
+    TransposeSquares,
+    WeighValues,
+    highest_of,
+    strip_size,
+    tile_height,
+)
 from octavo.kernels.attention.operands import Operands, finite_peak, is_nan, reciprocal, weight
 from octavo.kernels.elementwise.range_observer import RangeObserver
 from octavo.runtime.kernel import Job, Kernel, Regions
 
 # Exporters mask with a bias below this, which no score can make up for.
 _MASKED = -1e30
-# Values are weighed this many keys at a time, so that they and their weights stay in the L1 cache.
-_KEY_BLOCK = 64
+_INFINITY = 0x7F800000
+# A task has two strips, which share each key that they load, if there are at least this many.
+# Fewer would leave threads of a large machine without a task.
+_MIN_STRIPS_TO_PAIR = 64
+# What each strip of a task keeps between blocks: a vector of each of these, and its range of keys.
+_STATE = {
+    **dict.fromkeys(("peaks", "totals", "highest_products", "factors"), F32),
+    **{"firsts": I32, "stops": I32, "range": I64},
+}
 
 
 @dataclass(frozen=True)
@@ -32,9 +52,14 @@ class PrefillAttention(Kernel):
     operands: Operands
     observed_range: StagedPointer | None = None
 
+    def _task_queries(self) -> Index:
+        x = self.operands
+        strips = x.batch * x.heads * ceil_div(x.queries, LANES)
+        return LANES + LANES * min_size(1, strips // _MIN_STRIPS_TO_PAIR)
+
     def tasks(self) -> Index:
         x = self.operands
-        return x.is_prefill * x.batch * x.heads * ceil_div(x.queries, LANES)
+        return x.is_prefill * x.batch * x.heads * ceil_div(x.queries, self._task_queries())
 
     def multiply_adds(self) -> Index:
         return self.operands.is_prefill * self.operands.multiply_adds()
@@ -46,32 +71,37 @@ class PrefillAttention(Kernel):
         x = self.operands
         keys = x.is_prefill * (x.keys + LANES)  # A last tile may run past the end.
         return {
-            "queries": (F32, round_up(x.depth, LANES) * LANES),
-            "results": (F32, round_up(x.value_depth, LANES) * LANES),
+            **{name: (dtype, 2 * LANES) for name, dtype in _STATE.items()},
+            "queries": (F32, 2 * strip_size(x.depth)),
+            "scores": (F32, 2 * SCORES_SIZE),
+            "results": (F32, 2 * strip_size(x.value_depth)),
+            "mended": (F32, strip_size(x.value_depth)),
             "keys": (F32, keys * x.depth),
             "values": (F32, keys * x.value_depth),
-            "scores": (F32, keys * LANES),
         }
 
     def emit(self, b: Builder, job: Job) -> None:
         x, observer = self.operands, RangeObserver(b, self.observed_range)
-        packed = _PackedHead(b, x, job.scratch)
-        for task in job.tasks():
-            image, head, number = unravel(task, (x.batch, x.heads, ceil_div(x.queries, LANES)))
-            strip = _Strip(b, x, job.scratch, image, head, b.index(number * LANES))
-            packed.cover(image, head // x.group, strip.start, strip.stop)
-            strip.drop_masked_tail(packed.is_finite.value)
-            strip.load_queries()
-            total = strip.weigh_values(strip.score())
-            with b.when(~strip.normalize(total), rarely=True):
-                strip.weigh_values_safely(total)
-            strip.store(observer)
+        packed, size = _PackedHead(b, x, job.scratch), self._task_queries()
+        shape = x.batch, x.heads, ceil_div(x.queries, size)
+        for number in job.tasks():
+            image, head, part = unravel(number, shape)
+            queries = b.index(x.queries - part * size).at_most(size)
+            task = _Task(
+                b, x, job.scratch, image, head, part * size, b.index(ceil_div(queries, LANES))
+            )
+            for strip in task.strips():
+                strip.begin()
+            packed.cover(image, head // x.group, *task.key_range())
+            for strip in task.strips():
+                strip.drop_masked_tail(packed.is_finite.value)
+                strip.load_queries()
+            task.attend()
+            for strip in task.strips():
+                with b.when(~strip.normalize(), rarely=True):
+                    strip.mend()
+                strip.store(observer)
         observer.publish()
-
-
-def _tile_height(b: Builder) -> int:
-    """How many vectors of accumulators leave registers for the operands."""
-    return min(LANES, b.target.registers * 3 // 4)
 
 
 class _PackedHead:
@@ -95,7 +125,7 @@ class _PackedHead:
             rows = image, head, self._stop.value, stop
             self._copy(x.k, x.k_scale, keys, x.depth, *rows)
             self._copy(x.v, x.v_scale, self._scratch["values"], x.value_depth, *rows)
-            (keys + stop * x.depth).fill(b.constant(0, F32), _tile_height(b) * x.depth)
+            (keys + stop * x.depth).fill(b.constant(0, F32), tile_height(b) * x.depth)
             if x.zero_nan_rows and x.bias:
                 fresh = keys + self._stop.value * x.depth
                 self.is_finite.value &= _all_finite(fresh, (stop - self._stop.value) * x.depth)
@@ -119,39 +149,118 @@ class _PackedHead:
                 (copy + (key * depth + part.start)).store(row, part.count)
 
 
+@dataclass(frozen=True)
+class _Task:
+    """`count` strips of one head, from the position `query` on."""
+
+    b: Builder
+    x: Operands
+    scratch: dict[str, Pointer]
+    image: Index
+    head: Index
+    query: Index
+    count: Vec
+
+    def strips(self) -> Iterator[_Strip]:
+        return (_Strip(self, number) for number in self.b.range(self.count, nonempty=True))
+
+    def key_range(self) -> tuple[Vec, Vec]:
+        first, last = _Strip(self, 0), _Strip(self, self.count - 1)
+        return first.start.at_most(last.start), first.stop.at_least(last.stop)
+
+    def attend(self) -> None:
+        b, (start, stop) = self.b, self.key_range()
+        for block in b.range(start - start % KEY_BLOCK, stop, KEY_BLOCK):
+            is_pair = self._is_pair(block)
+            width = is_pair.select(2, 1) if isinstance(is_pair, Vec) else 1
+            for number in b.range(0, self.count, width, nonempty=True):
+                strip = _Strip(self, number)
+                key, count = strip.within(block)
+                with b.when(count > 0):
+                    for paired in b.either(is_pair):
+                        strip.multiply_keys(key, count, 1 + paired)
+                    for member in b.range(width, nonempty=True):
+                        _Strip(self, number + member).softmax(key, count)
+                    for paired in b.either(is_pair):
+                        strip.weigh_values(key, count, 1 + paired)
+
+    def _is_pair(self, block: Index) -> Vec | bool:
+        """Two strips go through a block together if they see the same part of it."""
+        if self.b.target.registers < 32:
+            return False
+        first, last = (_Strip(self, number).within(block) for number in (0, self.count - 1))
+        return first[0].equals(last[0]) & first[1].equals(last[1]) & (self.count > 1)
+
+
 class _Strip:
-    """Emits the stages of one task. Its queries see only keys from `start` to `stop`."""
+    """Emits the stages of one of a task's strips, whose state is all in scratch memory. Its queries
+    see only keys from `start` to `stop`."""
 
-    def __init__(
-        self,
-        b: Builder,
-        x: Operands,
-        scratch: dict[str, Pointer],
-        image: Index,
-        head: Index,
-        query: Vec,
-    ) -> None:
-        self._b, self._x, self._image, self._head = b, x, image, head
-        self._queries, self._keys = scratch["queries"], scratch["keys"]
-        self._values, self._scores = scratch["values"], scratch["scores"]
-        self._results = scratch["results"]
-        self._span = Span(query, LANES, min_size(x.queries - query, LANES))
-        self._is_used = b.first_lanes(self._span.used)
+    def __init__(self, task: _Task, number: Index) -> None:
+        self._b, self._x, self._scratch, self._number = task.b, task.x, task.scratch, number
+        self._image, self._head, self._query = task.image, task.head, task.query
+
+    def state(self, name: str) -> Pointer:
+        return self._scratch[name] + self._number * LANES
+
+    @property
+    def queries(self) -> Pointer:
+        return self._scratch["queries"] + self._number * strip_size(self._x.depth)
+
+    @property
+    def scores(self) -> Pointer:
+        return self._scratch["scores"] + self._number * SCORES_SIZE
+
+    @property
+    def results(self) -> Pointer:
+        return self._scratch["results"] + self._number * strip_size(self._x.value_depth)
+
+    @property
+    def start(self) -> Vec:
+        return self.state("range")[0]
+
+    @property
+    def stop(self) -> Vec:
+        return self.state("range")[1]
+
+    def within(self, block: Index) -> tuple[Vec, Vec]:
+        """Return the first of a block's keys that any query sees, and how many follow."""
+        start = self.start.at_least(block)
+        return start, self.stop.at_most(block + KEY_BLOCK) - start
+
+    def _span(self) -> Span:
+        query = self._query + self._number * LANES
+        return Span(query, LANES, min_size(self._x.queries - query, LANES))
+
+    def begin(self) -> None:
+        b, x, span, ends = self._b, self._x, self._span(), self.state("range")
         # Lanes past the last query copy the first, so that they widen no range.
-        self._firsts, self._stops = (
-            self._is_used.select(ends, ends[0]) for ends in x.key_range(b, image, self._span)
+        firsts, stops = (
+            b.first_lanes(span.used).select(keys, keys[0])
+            for keys in x.key_range(b, self._image, span)
         )
-        self.start = b.index(self._firsts.reduce(Vec.at_most))
-        self.stop = b.index(self._stops.reduce(Vec.at_least))
+        self.state("firsts").store(firsts)
+        self.state("stops").store(stops)
+        # After the range of keys that any query sees comes the range that all see.
+        ends[0] = b.index(firsts.reduce(Vec.at_most)) if x.window else 0
+        ends[1] = b.index(stops.reduce(Vec.at_least) if x.visible else stops[0])
+        if x.visible:
+            ends[2] = b.index(firsts.reduce(Vec.at_least)) if x.window else 0
+            ends[3] = b.index(stops.reduce(Vec.at_most))
+        sink = x.sinks.at(self._head)[0] if x.sinks else b.constant(-math.inf, F32)
+        total = weight(sink, finite_peak(sink)) if x.sinks else b.constant(0, F32)
+        self.state("peaks").store(sink.splat())
+        self.state("totals").store(total.splat())
+        self.results.fill(b.constant(0, F32), strip_size(x.value_depth))
 
-    def _mask(self, mask: Access, key: Index) -> Vec:
+    def _mask(self, mask: Access, span: Span, key: Index) -> Vec:
         first = mask.at(self._image, self._head) + key * mask.strides[3]
-        return load_span(first, mask.strides[2], self._span)
+        return load_span(first, mask.strides[2], span)
 
     def _sees(self, key: Index) -> Vec:
         position = self._b.index(key).cast(I32)
-        is_before_stop = self._stops > position
-        return is_before_stop & (self._firsts <= position) if self._x.window else is_before_stop
+        sees = self.state("stops").load(LANES) > position
+        return sees & (self.state("firsts").load(LANES) <= position) if self._x.window else sees
 
     def drop_masked_tail(self, keys_are_finite: Vec) -> None:
         """Leave out the last keys if the bias gives them no weight beside the first key. Under a
@@ -159,170 +268,152 @@ class _Strip:
         b, bias = self._b, self._x.bias
         if bias is None or self._x.window:
             return
-        stop, is_unused = b.variable(self.stop), ~self._is_used
+        stop, span = b.variable(self.stop), self._span()
+        is_unused = ~b.first_lanes(span.used)
         with (
-            b.when((self.stop > 0) & keys_are_finite),
-            b.when(_all(is_unused | (self._mask(bias, 0) > _MASKED / 2))),
+            b.when((stop.value > 0) & keys_are_finite),
+            b.when(_all(is_unused | (self._mask(bias, span, 0) > _MASKED / 2))),
             b.loop() as proceed_if,
         ):
-            proceed_if(_all(is_unused | (self._mask(bias, stop.value - 1) < _MASKED)))
+            proceed_if(_all(is_unused | (self._mask(bias, span, stop.value - 1) < _MASKED)))
             stop.value -= 1
-        self.stop = stop.value
+        self.state("range")[1] = stop.value
 
     def load_queries(self) -> None:
-        x, last = self._x, self._span.used - 1
-        first = x.q.at(self._image, self._head, self._span.start)
-        for part in self._b.spans(x.depth):
-            rows = [first + (min_size(last, i) * x.q.strides[2] + part.start) for i in range(LANES)]
-            for i, column in enumerate(transpose([row.load(LANES, part.count) for row in rows])):
-                (self._queries + (part.start + i) * LANES).store(x.scaled_query(column))
+        b, x, span, queries = self._b, self._x, self._span(), self.queries
+        first = x.q.at(self._image, self._head, span.start)
+        for i in b.range(LANES):
+            row = first + min_size(span.used - 1, i) * x.q.strides[2]
+            for part in b.spans(x.depth, unrolled=True):
+                q = x.scaled_query((row + part.start).load(LANES, part.count))
+                (queries + (part.start + i) * LANES).store(q)
+        TransposeSquares().bind(b)(queries.address, strip_size(x.depth))
 
-    def _sink(self) -> Vec:
-        sinks = self._x.sinks
-        return sinks.at(self._head)[0].splat() if sinks else self._b.constant(-math.inf, F32, LANES)
+    def multiply_keys(self, first: Vec, count: Vec, strips: int) -> None:
+        keys = self._scratch["keys"] + first * self._x.depth
+        pointers = self.queries, keys, self.scores, self.state("highest_products")
+        MultiplyKeys(self._x.depth, strips).bind(self._b)(*(p.address for p in pointers), count)
 
-    def score(self) -> Vec:
-        """Write the scores, and return what to subtract from each query's."""
-        b, x, scores, height = self._b, self._x, self._scores, _tile_height(self._b)
-        peak = b.variable(self._sink())
+    def weigh_values(self, first: Vec, count: Vec, strips: int) -> None:
+        depth = self._x.value_depth
+        values = self._scratch["values"] + first * depth
+        pointers = self.scores, values, self.state("factors"), self.results
+        WeighValues(depth, strips).bind(self._b)(*(p.address for p in pointers), count)
 
-        def finish(key: Index, product: Vec, *, all_see: bool) -> None:
-            score = x.score(product, lambda mask: self._mask(mask, key))
-            score = score if all_see else self._sees(key).select(score, -math.inf)
-            (scores + key * LANES).store(score)
-            peak.value = score.at_least(peak.value)
-
-        shared_start = b.index(self._firsts.reduce(Vec.at_least))
-        shared_stop = b.index(self._stops.reduce(Vec.at_most)).at_most(self.stop)
-        for first in b.range(self.start, self.stop, height):
-            rows = self._keys + first * x.depth
-            tile = _microkernel(
-                b, height, self._queries, b.range(x.depth), lambda k, i: (rows + i * x.depth)[k]
-            )
-            is_inside = (shared_start <= first) & (shared_stop >= first + height)
-            with b.branch(is_inside) as (inside, edge):
-                with inside:
-                    for row, product in enumerate(tile):
-                        finish(first + row, product, all_see=True)
-                with edge:
-                    (scores + first * LANES).store(join(tile))
-                    for key in b.range(first, min_size(first + height, self.stop), nonempty=True):
-                        finish(key, (scores + key * LANES).load(LANES), all_see=False)
-        return finite_peak(peak.value)
-
-    def weigh_values(self, peak: Vec) -> Vec:
-        """Replace the scores by their exponentials, weigh the values by those, and return their
-        sum. Blocks start at multiples of their size, so a query's bits owe nothing to its strip."""
-        b, x, zeros = self._b, self._x, self._b.constant(0, F32, LANES)
-        total = b.variable(weight(self._sink(), peak) if x.sinks else zeros)
-        self._results.fill(b.constant(0, F32), ceil_div(x.value_depth, LANES) * LANES * LANES)
-        (self._scores + self.stop * LANES).store(b.constant(-math.inf, F32, 4 * LANES))
-        for block in b.range(self.start - self.start % _KEY_BLOCK, self.stop, _KEY_BLOCK):
-            start, stop = self.start.at_least(block), self.stop.at_most(block + _KEY_BLOCK)
-            total.value += self._exponentiate(start, stop, peak)
-            for column, height in self._value_tiles():
-                values, results = self._values + column, self._results + column * LANES
-                tile = _microkernel(
-                    b,
-                    height,
-                    self._scores,
-                    b.range(start, stop),
-                    lambda key, i: (values + key * x.value_depth)[i],
-                )
-                for i, sums in enumerate(tile):
-                    (results + i * LANES).store((results + i * LANES).load(LANES) + sums)
-        return total.value
-
-    def _exponentiate(self, start: Vec, stop: Vec, peak: Vec) -> Vec:
-        """Take several keys at a time, since one exponential is a long chain of instructions."""
-        b = self._b
-        together, total = 2 if b.target.registers < 32 else 4, b.variable(b.constant(0, F32, LANES))
-        if self._x.window:
-            before = self._scores + (start - start % together) * LANES
-            before.fill(b.constant(-math.inf, F32), start % together * LANES)
-            start = start - start % together
-        for key in b.range(start, stop, together):
-            scores = self._scores + key * LANES
-            weights = weight(scores.load(together * LANES), join([peak] * together))
-            scores.store(weights)
+    def softmax(self, first: Vec, count: Vec) -> None:
+        """Replace a block's products by weights, and leave the factors for the earlier results.
+        Several keys go together, since one exponential is a long chain of instructions."""
+        b, scores = self._b, self.scores
+        together = 2 if b.target.registers < 32 else 4
+        is_changed = self._finish_scores(first, count)
+        (scores + count * LANES).store(b.constant(-math.inf, F32, 4 * LANES))
+        earlier = self.state("peaks").load(LANES)
+        known = is_changed.select(earlier, self.state("highest_products").load(LANES))
+        peak = b.variable(known.at_least(earlier))
+        for key in b.range(is_changed.select(0, count - count % tile_height(b)), count, 4):
+            four = [(scores + (key + i) * LANES).load(LANES) for i in range(4)]
+            peak.value = highest_of(four).at_least(peak.value)
+        self.state("peaks").store(peak.value)
+        shift, total = finite_peak(peak.value), b.variable(b.constant(0, F32, LANES))
+        self.state("factors").store(factor := weight(earlier, shift))
+        for key in b.range(0, count, together, nonempty=True):
+            rows = scores + key * LANES
+            weights = weight(rows.load(together * LANES), join([shift] * together))
+            rows.store(weights)
             for i in range(together):
                 total.value += weights[i * LANES : (i + 1) * LANES]
-        return total.value
+        self.state("totals").store(fma(self.state("totals").load(LANES), factor, total.value))
 
-    def _value_tiles(self) -> Iterator[tuple[Index, int]]:
-        """Loop over the first column and the width of each tile of the results."""
-        depth, height = self._x.value_depth, _tile_height(self._b)
-        if not isinstance(depth, int):
-            whole = depth - depth % height
-            yield from ((column, height) for column in self._b.range(0, whole, height))
-            yield from ((column, 1) for column in self._b.range(whole, depth))
-        elif depth:
-            # Tiles of nearly one size: a last one with few accumulators would wait on its sums.
-            narrow, wider = divmod(depth, ceil_div(depth, height))
-            middle = wider * (narrow + 1)
-            yield from ((column, narrow + 1) for column in self._b.range(0, middle, narrow + 1))
-            yield from ((column, narrow) for column in self._b.range(middle, depth, narrow))
+    def _finish_scores(self, first: Vec, count: Vec) -> Vec:
+        """Turn a block's products into scores, and return whether that may have changed any."""
+        b, x, span, stop = self._b, self._x, self._span(), first + count
+        scores, is_changed = self.scores + first * -LANES, b.constant(0, BOOL)
+        if x.changes_products or x.bias:
+            is_changed = self._has_effect(first, count)
+            for key in b.range(first, is_changed.select(stop, first)):
+                row = scores + key * LANES
+                row.store(x.score(row.load(LANES), lambda mask: self._mask(mask, span, key)))
+        if x.visible:
+            shared_start, shared_stop = self.state("range")[2], self.state("range")[3]
+            start = (shared_start > first).select(first, shared_stop.at_least(first))
+            is_changed |= start < stop
+            for key in b.range(start, stop):
+                row = scores + key * LANES
+                row.store(self._sees(key).select(row.load(LANES), -math.inf))
+        return is_changed
 
-    def normalize(self, total: Vec) -> Vec:
-        """Divide the results by the weights' sum, and return whether all are finite."""
-        factor, count = reciprocal(total), self._x.value_depth * LANES
-        for start in self._b.range(0, count, LANES):
-            (self._results + start).store((self._results + start).load(LANES) * factor)
-        return _all_finite(self._results, count)
+    def _has_effect(self, first: Vec, count: Vec) -> Vec:
+        """Whether a block's scores differ from its products. A padding mask is mostly zeros."""
+        b, x, bias = self._b, self._x, self._x.bias
+        if x.changes_products or not bias or not all(map(is_constant, bias.strides[2:], (0, 1))):
+            return count > 0
+        row, bits = (
+            bias.at(self._image, self._head, 0, first),
+            b.variable(b.constant(0, I32, LANES)),
+        )
+        for span in b.spans(count):
+            bits.value |= abs((row + span.start).load(LANES, span.count)).view(I32)
+        return ~_all(bits.value.equals(0))
 
-    def weigh_values_safely(self, total: Vec) -> None:
+    def normalize(self) -> Vec:
+        """Divide the results by the weights' sum, and return whether all are finite. Adding zero
+        drops the sign that a zero may have from a block that its query did not see."""
+        b, results, factor = self._b, self.results, reciprocal(self.state("totals").load(LANES))
+        largest = b.variable(b.constant(0, I32, LANES))
+        for start in b.range(0, self._x.value_depth * LANES, LANES):
+            (results + start).store(result := fma((results + start).load(LANES), factor, 0.0))
+            largest.value = largest.value.at_least(_magnitude(result))
+        return _all(largest.value < _INFINITY)
+
+    def mend(self) -> None:
         """Mend results that are not finite but should be: the sum overflowed before its division,
         a weight of zero met a value that its query does not see, or a NaN guard applies."""
-        b, x, factor = self._b, self._x, reciprocal(total)
-        for column in b.range(x.value_depth):
-            sums = b.variable(b.constant(0, F32, LANES))
-            for key in b.range(self.start, self.stop):
-                share = (self._scores + key * LANES).load(LANES) * factor
-                share = is_nan(total).select(0.0, share) if x.zero_nan_rows else share
-                added = fma(share, self._values[key * x.value_depth + column], sums.value)
-                sums.value = self._sees(key).select(added, sums.value)
-            result = self._results + column * LANES
-            result.store((abs(old := result.load(LANES)) < math.inf).select(old, sums.value))
+        b, x, span, mended = self._b, self._x, self._span(), self._scratch["mended"]
+        total, shift = (
+            self.state("totals").load(LANES),
+            finite_peak(self.state("peaks").load(LANES)),
+        )
+        mended.fill(b.constant(0, F32), strip_size(x.value_depth))
+        for key in b.range(self.start, self.stop):
+            product = b.variable(b.constant(0, F32, LANES))
+            for i in b.range(x.depth):
+                q = (self.queries + i * LANES).load(LANES)
+                product.value = fma(q, self._scratch["keys"][key * x.depth + i], product.value)
+            score = x.score(product.value, lambda mask: self._mask(mask, span, key))
+            share, sees = weight(score, shift) * reciprocal(total), self._sees(key)
+            share = is_nan(total).select(0.0, share) if x.zero_nan_rows else share
+            for column in b.range(x.value_depth):
+                sums = (mended + column * LANES).load(LANES)
+                added = fma(share, self._scratch["values"][key * x.value_depth + column], sums)
+                (mended + column * LANES).store(sees.select(added, sums))
+        for start in b.range(0, x.value_depth * LANES, LANES):
+            old, new = ((rows + start).load(LANES) for rows in (self.results, mended))
+            (self.results + start).store((abs(old) < math.inf).select(old, new))
 
     def store(self, observer: RangeObserver) -> None:
-        b, x = self._b, self._x
-        output = x.output.at(self._image, self._head, self._span.start)
-        for part in b.spans(x.value_depth):
-            square = self._results + part.start * LANES
-            columns = [(square + i * LANES).load(LANES) for i in range(LANES)]
-            for i, row in enumerate(transpose(columns)):
-                (square + i * LANES).store(row)
-            for query in b.range(self._span.used, nonempty=True):
-                result = (square + query * LANES).load(LANES)
+        b, x, span, results = self._b, self._x, self._span(), self.results
+        TransposeSquares().bind(b)(results.address, strip_size(x.value_depth))
+        for query in b.range(span.used, nonempty=True):
+            output = x.output.at(self._image, self._head, span.start + query)
+            for part in b.spans(x.value_depth, unrolled=True):
+                result = (results + (part.start + query) * LANES).load(LANES)
                 observer.include(result, part)
-                (output + (query * x.output.strides[2] + part.start)).store(result, part.count)
+                (output + part.start).store(result, part.count)
 
 
 def _all(condition: Vec) -> Vec:
     return (~condition).bits().equals(0)
 
 
-def _all_finite(first: Pointer, count: Index) -> Vec:
+def _magnitude(x: Vec) -> Vec:
     """Floats without their signs order as their bits do, and NaN comes after infinity."""
+    return abs(x).view(I32)
+
+
+def _all_finite(first: Pointer, count: Index) -> Vec:
     b = first.b
     largest = b.variable(b.constant(0, I32, LANES))
     for span in b.spans(count):
-        bits = abs((first + span.start).load(LANES, span.count)).view(I32)
-        largest.value = largest.value.at_least(bits)
-    return _all(largest.value < b.constant(math.inf, F32).view(I32))
-
-
-def _microkernel(
-    b: Builder,
-    height: int,
-    vectors: Pointer,
-    steps: Iterator[Index],
-    scalar: Callable[[Index, int], Vec],
-) -> list[Vec]:
-    """For each of `height` rows, sum `vectors[step] * scalar(step, row)` over a loop."""
-    sums = [b.variable(b.constant(0, F32, LANES)) for _ in range(height)]
-    for step in steps:
-        vector = (vectors + step * LANES).load(LANES)
-        for row, total in enumerate(sums):
-            total.value = fma(scalar(step, row).splat(), vector, total.value)
-    return [total.value for total in sums]
+        elements = (first + span.start).load(LANES, span.count)
+        largest.value = largest.value.at_least(_magnitude(elements))
+    return _all(largest.value < _INFINITY)
