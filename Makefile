@@ -2,9 +2,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 MODELS ?= build/models
+LIBRARIES ?= build/libraries
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-downloads test-platforms test-emulated lint tables models bench bench-llama clean
+.PHONY: demo test test-downloads test-platforms test-emulated test-libraries lint tables models bench bench-libraries bench-llama clean
 
 demo: $(VENV)/.octavo
 	@$(BIN)/octavo demo
@@ -25,6 +26,10 @@ test-emulated: models $(VENV)/.test $(VENV)/.emulator
 test-platforms:
 	PYTHON=$(PYTHON) .ci/platforms $(PLATFORMS) -- $(ARGS)
 
+# Real libraries that sit on ONNX Runtime, run unedited on it and on octavo.
+test-libraries: $(LIBRARIES)/.ready
+	LIBRARIES_FOLDER=$(LIBRARIES)/data $(LIBRARIES)/bin/pytest tests/libraries $(ARGS)
+
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -44,6 +49,9 @@ bench: models
 	$(BIN)/python -m benchmarks.race $(MODELS) $(ARGS) --json build/race.json
 	$(BIN)/python -m benchmarks.publish $(MODELS) build/race.json
 
+bench-libraries: $(LIBRARIES)/.ready
+	$(LIBRARIES)/bin/python -m benchmarks.libraries $(LIBRARIES)/data $(ARGS)
+
 # llama.cpp is compiled for this processor, which needs a C++ compiler and some minutes.
 bench-llama: models
 	$(PYTHON) -m venv build/llama
@@ -58,6 +66,12 @@ $(BIN)/pip:
 
 $(VENV)/.octavo: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+$(LIBRARIES)/.ready: pyproject.toml $(wildcard benchmarks/libraries/*.txt)
+	$(PYTHON) -m venv $(LIBRARIES)
+	$(LIBRARIES)/bin/pip install --quiet --editable . -r benchmarks/libraries/requirements.txt
+	$(LIBRARIES)/bin/pip install --quiet --no-deps -r benchmarks/libraries/without-dependencies.txt
 	@touch $@
 
 # A stamp for each extra in pyproject.toml.

@@ -1,0 +1,1 @@
+"""Real libraries that sit on ONNX Runtime, run unedited on it and on octavo."""

@@ -1,0 +1,3 @@
+from benchmarks.libraries.comparison import main
+
+raise SystemExit(main())
