@@ -17,6 +17,7 @@ SPELLINGS = {
     "arithmetic": f"""{SLOPE}  left = Less(x, zero)  turns = CastLike(left, x)  side = Sign(y)
         half = Mul(turns, pi)  turn = Mul(half, side)  angle = Add(acute, turn)""",
 }
+GUARDED = TORCH.replace("angle", "raw") + "  bad = IsNaN(raw)  angle = Where(bad, zero, raw)"
 CORNERS = np.array([[y, x] for v in (0.0, np.inf) for y in (v, -v) for x in (v, -v)]).T
 NAMES = {np.float16: "float16", np.float32: "float", np.float64: "double"}
 
@@ -46,16 +47,28 @@ def test_only_the_corners_change(fuse):
     np.testing.assert_allclose(angles(model_of(TORCH), y, x, fuse=fuse), want, 1e-6)
 
 
-@pytest.mark.parametrize("fuse", [False, True])
-def test_the_phase_of_silence_is_finite(fuse, tmp_path):
+def phases_of(nodes):
     text = f"""g (float[1, n] signal) => (float[1, m, 11] angle) {{
         bins = STFT(signal, step, , length)
-        x = Gather<axis = 3>(bins, real)  y = Gather<axis = 3>(bins, imaginary)  {TORCH} }}"""
+        x = Gather<axis = 3>(bins, real)  y = Gather<axis = 3>(bins, imaginary)  {nodes} }}"""
     sizes = {"step": 5, "length": 20, "real": 0, "imaginary": 1}
     constants = {name: np.array(size, np.int64) for name, size in sizes.items()}
-    onnx.save(
-        parse(text, zero=np.float32(0), pi=np.float32(np.pi), **constants), tmp_path / "m.onnx"
-    )
+    return parse(text, zero=np.float32(0), pi=np.float32(np.pi), **constants)
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+@pytest.mark.parametrize("nodes", [*SPELLINGS.values(), GUARDED])
+def test_the_real_bins_of_a_spectrum_have_the_phase_of_the_source(nodes, fuse):
+    signal = np.random.default_rng(0).normal(size=(1, 80)).astype(np.float32)
+    want = np.angle(np.fft.rfft(np.lib.stride_tricks.sliding_window_view(signal, 20, 1)[:, ::5]))
+    assert (want[..., [0, 10]] > 3).any(axis=1).all()
+    session = oc.InferenceSession(phases_of(nodes), threads=1, fuse=fuse)
+    np.testing.assert_allclose(session.run(None, {"signal": signal})[0], want, atol=1e-4)
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+def test_the_phase_of_silence_is_finite(fuse, tmp_path):
+    onnx.save(phases_of(TORCH), tmp_path / "m.onnx")
     oc.pack(tmp_path / "m.onnx", tmp_path / "m.octavo")
     feeds = {"signal": np.zeros((1, 40), np.float32)}
     for name in ("m.onnx", "m.octavo"):
@@ -85,11 +98,11 @@ def test_any_other_zero_over_zero_is_nan(nodes):
 
 
 def test_a_graph_that_tests_for_nan_keeps_its_own_answer():
-    guarded = TORCH.replace("angle", "raw") + "  bad = IsNaN(raw)  angle = Where(bad, zero, raw)"
-    assert not angles(model_of(guarded), *CORNERS).any()
+    assert not angles(model_of(GUARDED), *CORNERS).any()
 
 
-def test_completing_twice_changes_nothing():
-    graph = read_onnx(model_of(TORCH)).graph
+@pytest.mark.parametrize("model", [model_of(TORCH), phases_of(TORCH), phases_of(GUARDED)])
+def test_completing_twice_changes_nothing(model):
+    graph = read_onnx(model).graph
     nodes = graph.nodes()
     assert complete_atan2(graph).nodes() == nodes

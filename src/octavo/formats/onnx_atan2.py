@@ -1,11 +1,15 @@
-"""Give a spelled-out atan2 its value at the origin.
+"""Give a spelled-out atan2 its value at the origin, and a phase its value on the branch cut.
 
 ONNX has no atan2, so exporters write `Atan(y / x)` and then correct the quadrant. Where both are
 zero, or both infinite, that is NaN, although the function that was exported has a value there. The
 phase of a silent frequency bin is such a case, and one NaN spreads to a model's whole output.
 
-Spellings differ, so an atan2 is known by what it computes on a few points of every quadrant. Only
-its NaNs change. A bare `Atan(y / x)` is left alone, and so is a graph that tests for the NaN.
+Exporters also give -pi where y is zero and x is negative, and the function gives pi. That matters
+for a real signal's first and last frequency bins, whose y is always zero. ONNX Runtime's transform
+leaves rounding noise there, which mostly hides the fault. Octavo's is exact, like the source's.
+
+Spellings differ, so an atan2 is known by what it computes on a few points of every quadrant. No
+other finite value changes. A bare `Atan(y / x)` is left alone, as is a NaN that a graph tests for.
 """
 
 from collections import defaultdict
@@ -21,9 +25,11 @@ from octavo.ops.core.interpreter import run_node
 from octavo.ops.core.table import operators
 
 _CONVERSIONS = ("Cast", "CastLike", "Identity")
+_MOVEMENTS = (*_CONVERSIONS, "Gather", "Reshape", "Slice", "Split", "Squeeze", "Transpose")
 # No spelling is this long. The limit keeps the search linear in the size of the graph.
 _MOST_NODES = 64
-_Y, _X = (axis.ravel() for axis in np.meshgrid([-7, -0.25, 0.5, 3], [-5, -0.125, 0.75, 2]))
+_GRID = np.meshgrid([-7, -0.25, 0.5, 3], [-5, -0.125, 0.75, 2])
+_Y, _X = np.append(_GRID[0], 0), np.append(_GRID[1], -1)  # The last point is on the branch cut.
 _TOLERANCE = 0.01  # Enough for float16, and for a pi of three digits.
 
 
@@ -43,20 +49,27 @@ def complete_atan2(graph: Graph) -> Graph:
         # Values have no types yet, so try each that the graph's constants may have.
         for dtype in (np.float32, np.float16, np.float64):
             probed = _probe(division, {y: _Y.astype(dtype), x: _X.astype(dtype)}, readers)
-            if angle := next((value for value in probed if _is_atan2(probed[value])), None):
-                if not any(node.op == "IsNaN" for value in probed for node in readers[value]):
-                    _define_corners(angle, y, x)
+            if angles := [value for value in probed if _is_atan2(probed[value])]:
+                corners = not any(node.op == "IsNaN" for v in probed for node in readers[v])
+                cut = _is_spectrum(y) and not any(probed[angle][-1] > 3 for angle in angles)
+                if corners or cut:
+                    _complete(angles[0], y, x, corners=corners, cut=cut)
                 break
     return graph
 
 
-def _source(value: Value) -> Value:
-    """Look back through conversions."""
+def _source(value: Value, through: Sequence[str] = _CONVERSIONS) -> Value:
+    """Look back through these operators."""
     for _ in range(_MOST_NODES):
-        if not value.producer or value.producer.op not in _CONVERSIONS:
+        if not value.producer or value.producer.op not in through:
             break
         value = value.producer.operands[0]
     return value
+
+
+def _is_spectrum(value: Value) -> bool:
+    producer = _source(value, _MOVEMENTS).producer
+    return producer is not None and producer.op in ("DFT", "STFT")
 
 
 def _is_pointwise(node: Node) -> bool:
@@ -92,12 +105,14 @@ def _probe(
 
 
 def _is_atan2(angles: Any) -> bool:
-    real = angles.dtype.kind == "f"
-    return real and np.allclose(angles, np.arctan2(_Y, _X), rtol=0, atol=_TOLERANCE)
+    if angles.dtype.kind != "f" or angles.shape != _Y.shape:
+        return False
+    return np.allclose(angles[:-1], np.arctan2(_Y, _X)[:-1], rtol=0, atol=_TOLERANCE)
 
 
-def _define_corners(angle: Value, y: Value, x: Value) -> None:
-    """Make `angle` what IEEE 754 says for two zeros or two infinities. It keeps its readers."""
+def _complete(angle: Value, y: Value, x: Value, *, corners: bool, cut: bool) -> None:
+    """Make `angle` what IEEE 754 says at the `corners`, which are two zeros or two infinities, and
+    on the branch `cut`. It keeps its readers."""
     assert angle.producer
     spelled = Value()
     spelled.producer, angle.producer.outputs = angle.producer, [spelled]
@@ -110,8 +125,14 @@ def _define_corners(angle: Value, y: Value, x: Value) -> None:
         """The reciprocal tells -0 from +0."""
         return untyped("Sign", untyped("Add", value, untyped("Reciprocal", value)))
 
-    acute = untyped("Where", untyped("Equal", y, zero), zero, quarter_pi)
+    on_axis = untyped("Equal", y, zero)
+    acute = untyped("Where", on_axis, zero, quarter_pi)
     magnitude = untyped("Where", untyped("Less", sign(x), zero), untyped("Sub", pi, acute), acute)
-    diagonal = untyped("Equal", untyped("Abs", y), untyped("Abs", x))
-    corner = untyped("And", untyped("IsNaN", spelled), diagonal)
-    Node("Where", [corner, untyped("Mul", sign(y), magnitude), spelled], [angle])
+    places = []
+    if corners:
+        diagonal = untyped("Equal", untyped("Abs", y), untyped("Abs", x))
+        places.append(untyped("And", untyped("IsNaN", spelled), diagonal))
+    if cut:
+        places.append(untyped("And", on_axis, untyped("Less", x, zero)))
+    replaced = untyped("Or", *places) if len(places) > 1 else places[0]
+    Node("Where", [replaced, untyped("Mul", sign(y), magnitude), spelled], [angle])
