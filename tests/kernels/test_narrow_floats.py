@@ -84,3 +84,23 @@ def test_bfloat16_conversions():
     given = net.input(every(BF16))
     others = [net.Cast(given, to=to_onnx(element(x))) for x in ("int32", "bool", "float16")]
     check(net, [widened(net, narrow), *others], "elementwise")
+
+
+def test_linear_attention_widens_around_its_kernel():
+    rng, net = np.random.default_rng(3), Net()
+    rows = [net.input(normal(rng, 1, 5, 32).astype(np.float16), "b t") for _ in range(3)]
+    heads = {"q_num_heads": 2, "kv_num_heads": 2, "update_rule": "linear"}
+    outputs = net.LinearAttention(*rows, outputs=2, **heads)
+    check(net, outputs, "attention", on=[HOST], tolerance=2e-3)
+
+
+@each_type
+def test_groups_of_narrow_weights(dtype):
+    rng, net = np.random.default_rng(4), Net()
+    x, w, bias = (normal(rng, *shape).astype(dtype) for shape in ((7, 20), (3, 20, 32), (3, 32)))
+    groups = rng.integers(0, 3, (7, 2))
+    y = net.GroupedMatMul(net.input(x, "m"), w, net.input(groups, "m"), bias)
+    (got,) = check(net, widened(net, y), "matmul", on=[HOST], tolerance=1e-2)
+    want = np.einsum("mk,mskn->msn", x.astype(F32), w.astype(F32)[groups]) + bias[groups]
+    np.testing.assert_allclose(got, want, 1e-2, 1e-2)
+    assert constant_bytes(net, y) == w.nbytes + bias.nbytes

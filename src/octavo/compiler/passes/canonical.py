@@ -14,7 +14,7 @@ from octavo.graph import expression
 from octavo.graph.dims import product
 from octavo.graph.expression import Expr, apply, literal
 from octavo.graph.nodes import Node, Value
-from octavo.ops.core.build import as_value, call, compute, expand, op
+from octavo.ops.core.build import as_value, build, call, compute, expand, op
 from octavo.ops.core.shorthand import along, transpose, widen, widen_value
 from octavo.ops.core.table import Trait, lookup
 from octavo.ops.onnx.math.casting import cast_to
@@ -30,6 +30,7 @@ _ROW_REDUCTIONS = {
 _BIAS_POSITIONS = {"Conv": 2, "com.microsoft.MatMulNBits": 5}
 # Their kernels compute in float32, so narrower floats are widened around them.
 _WIDENED = Trait.MATRIX_PRODUCT | Trait.CONVOLUTION | Trait.POOL | Trait.ATTENTION
+_ALSO_WIDENED = ("RoiAlign", "CumSum", "CumProd", "LinearAttention")
 
 
 def canonicalize(node: Node, _: Uses) -> Sequence[Value] | Value | None:
@@ -41,10 +42,11 @@ def canonicalize(node: Node, _: Uses) -> Sequence[Value] | Value | None:
         return _moved_while_narrow(node)
     if node.op in _ROW_REDUCTIONS:
         return _as_rows(node)
-    is_widened = has_trait(node, _WIDENED) or node.op in ("RoiAlign", "CumSum", "CumProd")
-    if is_widened and len(node.outputs) == 1 and _is_narrow(node.operands[0]):
-        inputs = (widen_value(x) if x and _is_narrow(x) else x for x in node.inputs)
-        return cast_to(call(node.op, *inputs, **node.attributes), node.outputs[0].dtype)
+    is_widened = has_trait(node, _WIDENED) or node.op in _ALSO_WIDENED
+    if is_widened and _is_narrow(node.operands[0]):
+        inputs = [widen_value(x) if x and _is_narrow(x) else x for x in node.inputs]
+        results = build(node.op, inputs, node.attributes, len(node.outputs))
+        return [cast_to(new, old.dtype) for new, old in zip(results, node.outputs, strict=True)]
     if node.op in _BIAS_POSITIONS and (bias := node.input(_BIAS_POSITIONS[node.op])):
         y = call(node.op, *node.inputs[: _BIAS_POSITIONS[node.op]], **node.attributes)
         return op.Add(y, along(bias, 1 if node.op == "Conv" else -1, y.ndim))

@@ -8,7 +8,15 @@ from octavo.graph.expression import Expr, apply, where
 from octavo.graph.nodes import Value, constant
 from octavo.ops.core.build import as_value, call, compute, op
 from octavo.ops.core.operands import check_choice
-from octavo.ops.core.shorthand import count_to, expand, move_axis, require_rank, require_shape
+from octavo.ops.core.shorthand import (
+    WIDE_FLOATS,
+    count_to,
+    expand,
+    move_axis,
+    require_rank,
+    require_shape,
+    widen_value,
+)
 from octavo.ops.core.table import composite
 from octavo.ops.internal.interpolation import nearest_place
 from octavo.ops.onnx.math.casting import cast_to
@@ -46,7 +54,7 @@ def _taps(rois: Value, axis: int, size: Size, count: int, mode: str) -> tuple[Va
     return compute(pixel, positions, length, taps), compute(weight, positions, taps), inside
 
 
-@composite("com.microsoft.CropAndResize", frozenset({"float32", "float64"}))
+@composite("com.microsoft.CropAndResize", WIDE_FLOATS)
 def crop_and_resize(
     x: Value,
     rois: Value,
@@ -67,6 +75,7 @@ def crop_and_resize(
     pixels = batch * height * width
     require_at_most(1, pixels, "the images are empty")
     require_at_most(pixels, 2**31 - 1, f"the images have {pixels} pixels, which is too many")
+    dtype, x, rois = x.dtype, widen_value(x), widen_value(rois)
     rows, row_weights, rows_inside = _taps(rois, 0, height, sizes[0], mode)
     columns, column_weights, columns_inside = _taps(rois, 1, width, sizes[1], mode)
     # Gathering the images' numbers checks them.
@@ -82,4 +91,4 @@ def crop_and_resize(
     y = reshaped(call("octavo.WeightedGather", source, *tables, axis=0), (boxes, *sizes, channels))
     inside = reshaped(op.And(rows_inside, columns_inside), (boxes, *sizes, 1))
     y = op.Where(inside, y, x.dtype.type(extrapolation_value))
-    return move_axis(y, -1, 1)
+    return move_axis(cast_to(y, dtype), -1, 1)

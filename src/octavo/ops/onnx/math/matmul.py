@@ -3,12 +3,12 @@
 import numpy as np
 
 from octavo.dtypes.elements import INTEGERS, Array, is_integer, name_of
-from octavo.errors import InvalidIndexError, InvalidTypeError, InvalidValueError
+from octavo.errors import InvalidTypeError, InvalidValueError
 from octavo.graph.assumptions import broadcast, require_equal
 from octavo.graph.dims import Shape
 from octavo.graph.expression import Expr
 from octavo.graph.nodes import TensorType, Value
-from octavo.ops.core.build import compute, op
+from octavo.ops.core.build import call, compute, op
 from octavo.ops.core.operands import widened
 from octavo.ops.core.shorthand import (
     BYTES,
@@ -23,6 +23,7 @@ from octavo.ops.core.shorthand import (
 )
 from octavo.ops.core.table import Trait, composite, operator
 from octavo.ops.onnx.math.casting import cast_to
+from octavo.ops.onnx.tensor.gathering import check_index_dtype
 from octavo.ops.onnx.tensor.movement import reshaped
 
 # This many products of numbers up to 255 stay below 2**24, so float32 adds them exactly.
@@ -143,29 +144,20 @@ def gemm(
     return cast_to(y, a.dtype)
 
 
-def _grouped_matmul_rule(
-    x: Value, weights: Value, group_indices: Value, bias: Value | None = None, *, transB: int
-) -> TensorType:
+@composite("GroupedMatMul", WIDE_FLOATS)
+def grouped_matmul(
+    x: Value, weights: Value, group_indices: Value, bias: Value | None = None, *, transB: int = 0
+) -> Value:
+    require_dtype(weights, x.dtype, "weights")
+    check_index_dtype(group_indices)
     rows, depth = require_rank(x, 2, "the input")
     groups, columns = require_rank(weights, 3, "weights")[0], weights.shape[1 if transB else 2]
     require_shape(weights, (groups, *(depth, columns)[:: -1 if transB else 1]), "weights")
     selections = require_rank(group_indices, 2, "group_indices")[1]
     require_shape(group_indices, (rows, selections), "group_indices")
+    inputs = reshaped(widen_value(x), (rows, 1, depth)), group_indices
+    y = call("octavo.GroupedMatMul", *inputs, oriented(widen_value(weights), not transB))
     if bias:
         require_shape(bias, (groups, columns), "bias")
-    return TensorType(x.dtype, (rows, selections, columns))
-
-
-@operator("GroupedMatMul", WIDE_FLOATS, rule=_grouped_matmul_rule)
-def grouped_matmul(
-    x: Array, weights: Array, group_indices: Array, bias: Array | None = None, *, transB: int = 0
-) -> Array:
-    shape = _grouped_matmul_rule(*constants(x, weights, group_indices, bias), transB=transB).shape
-    y = np.empty(shape, x.dtype)
-    for group in np.unique(group_indices):
-        if not 0 <= group < len(weights):
-            raise InvalidIndexError(f"group {group} is not one of the {len(weights)} groups")
-        rows, slots = np.nonzero(group_indices == group)
-        part = widened(x[rows]) @ widened(weights[group].T if transB else weights[group])
-        y[rows, slots] = part if bias is None else part + widened(bias[group])
-    return y
+        y = op.Add(y, op.Gather(cast_to(bias, y.dtype), group_indices))
+    return cast_to(y, x.dtype)
