@@ -12,7 +12,7 @@ import octavo
 from octavo.compiler import pipeline
 from octavo.errors import ClosedError, InvalidIndexError, InvalidValueError
 
-YES = np.array(True)
+YES, NO = np.array(True), np.array(False)
 
 
 def peer(model):
@@ -206,6 +206,15 @@ CACHED = """g (float[1, 2, t, 4] new, float[1, 2, p, 4] k, float[1, 2, p, 4] v, 
         then_branch = t () => (a, b) {
             a = Concat<axis = 2>(k, new)  other = Neg(new)  b = Concat<axis = 2>(v, other) },
         else_branch = e () => (a, b) { a = Abs(new)  b = Neg(new) }> }"""
+
+
+def test_a_misnamed_axis_leaves_the_batch_size_free():
+    model = parse(CACHED.replace("[1, 2, t", "[b, 2, p").replace("[1, 2, p", "[b, 2, p"))
+    feeds = [
+        {"new": floats(b, 2, 3, 4), **dict.fromkeys("kv", floats(b, 2, 0, 4)), "use": NO}
+        for b in (1, 2, 5)
+    ]
+    assert plans(agreeing(model, *feeds)) == 1
 
 
 def test_caches_grow_in_place_through_a_merged_decoder():

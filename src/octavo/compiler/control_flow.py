@@ -58,12 +58,9 @@ class ControlFlow:
             except (OctavoError, Undecided):
                 return None
             example = self._example
-            if len(outputs) < len(node.outputs):
+            if len(outputs) < len(node.outputs) or (example and example.breaks(attempt.guards())):
                 return None
             if example and example.is_real:
-                if broken := [size for size in attempt.guards() if not example.satisfies([size])]:
-                    example.decide(broken[0])
-                    return None
                 example.decisions |= dict.fromkeys(attempt.guards())
             attempt.keep()
         return outputs[: len(node.outputs)]

@@ -9,6 +9,7 @@ from octavo.compiler.lowering import lower
 from octavo.compiler.lowering.schedule import Schedule
 from octavo.compiler.passes import optimize
 from octavo.graph.assumptions import Assumptions
+from octavo.graph.dims import Undecided
 from octavo.graph.examples import LARGEST_SCALAR, Example, scalar_symbol
 from octavo.graph.nodes import Graph, TensorType
 from octavo.jit.targets.target import Target
@@ -54,4 +55,6 @@ def schedule_stage(
     """Choose the steps, without compiling their kernels."""
     with Assumptions().recording() as assumptions:
         stage, typed = infer(graph, input_types, example)
+        if example and example.breaks(assumptions.non_negative):
+            raise Undecided("a plan for inputs that break its assumptions")
         return stage, lower(typed, target, optimize(typed, target)), assumptions

@@ -2,12 +2,36 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
 
 from octavo.engine.plan_cache import Types
-from octavo.graph.dims import Dim, Size
+from octavo.graph.dims import Dim, Size, symbol
 from octavo.graph.nodes import TensorType
 from octavo.runtime.kv_cache import ROWS_AXIS
+
+
+def with_names_parted(exact: Types, hints: Types) -> Types | None:
+    """Return the hints, but with a symbol for each size that one of their symbols turns out to
+    have. Exporters give one name to axes that differ, such as a cache's before the first token.
+    Return None if the hints are wrong in another way."""
+    sizes: dict[Dim, dict[Size, None]] = defaultdict(dict)
+    pairs = [(known, hint) for known, hint in zip(exact, hints, strict=True) if known and hint]
+    for known, hint in pairs:
+        if len(known.shape) != len(hint.shape):
+            return None
+        for size, declared in zip(known.shape, hint.shape, strict=True):
+            if isinstance(declared, Dim):
+                sizes[declared][size] = None
+
+    def parted(size: Size, declared: Size) -> Size:
+        if not isinstance(declared, Dim) or len(sizes[declared]) == 1:
+            return declared
+        return 1 if size == 1 else symbol(f"{declared}.{[*sizes[declared]].index(size)}")
+
+    if len(pairs) < len(hints):
+        return None
+    return [TensorType(h.dtype, tuple(map(parted, x.shape, h.shape))) for x, h in pairs]
 
 
 def generalized(exact: Types, hints: Types, new_symbol: Callable[[str], Dim]) -> Types:

@@ -15,7 +15,7 @@ import numpy as np
 
 from octavo.dtypes.elements import Array
 from octavo.engine.constants import Shared, load_constants
-from octavo.engine.generalizing import generalized
+from octavo.engine.generalizing import generalized, with_names_parted
 from octavo.engine.given_outputs import deliver, destinations
 from octavo.engine.host_nodes import host_function
 from octavo.engine.plan_cache import PlanCache, Types, compile_plan
@@ -122,7 +122,9 @@ class Program:
                 TensorType(x.dtype, x.shape) if isinstance(x, np.ndarray) else None for x in inputs
             ]
             tiers = [generalized(exact, self.hints, new) for new in (symbol, unguessed_symbol)]
-            for types in [self.hints, *tiers] if self.is_deferred else tiers:
+            if self.is_deferred and (parted := with_names_parted(exact, self.hints)):
+                tiers.insert(0, parted)
+            for types in tiers:
                 if example := example_of(types, inputs, with_scalars=not self.repeats):
                     with suppress(OctavoError, Undecided):  # Only exact sizes show a real fault.
                         general = Variant(self, types, example if self._has_bodies else None)

@@ -37,6 +37,11 @@ class Example:
     def satisfies(self, guards: Iterable[Size]) -> bool:
         return all(substitute(guard, self.sizes or {}) >= 0 for guard in guards)
 
+    def breaks(self, guards: Iterable[Size]) -> bool:
+        """Return whether any guard is negative for real inputs, which is then a decision."""
+        broken = [x for x in guards if not self.satisfies([x])] if self.is_real else []
+        return bool(broken) and not self.decide(broken[0])
+
     def decide(self, size: Size) -> bool:
         """Return whether a size is 0 or more, and record the answer."""
         if not self.is_real:
