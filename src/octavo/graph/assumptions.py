@@ -90,6 +90,7 @@ def tentatively() -> Iterator[Attempt]:
     finally:
         if not attempt.is_kept:
             assumptions.non_negative, assumptions.solved = before
+            assumptions.resolved.clear()
 
 
 def resolve(size: Size) -> Size:
