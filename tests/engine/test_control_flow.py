@@ -144,11 +144,36 @@ def test_a_wrong_value_in_one_iteration_is_found():
     assert [(step.value, step.faults) for step in checked if step.faults] == [("next", 1)]
 
 
-def counting(nodes, **arrays):
-    text = f"""g (int64 n, float[8] x) => (y) {{
-        y = Loop(n, yes, x) <body = b (int64 i, bool go, float[8] a) => (bool more, float[8] r) {{
+def counting(nodes, size=8, **arrays):
+    text = f"""g (int64 n, float[{size}] x) => (y) {{
+        y = Loop(n, yes, x) <body = b (int64 i, bool go, float[?] a) => (bool more, float[?] r) {{
             more = Identity(go)  {nodes} }}> }}"""
     return parse(text, yes=YES, **arrays)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "copies"),
+    [
+        ("r = Add(a, x)", 1),
+        ("at = Reshape(i, one)  new = Cast<to = 1>(at)  r = ScatterElements(a, at, new)", 1),
+        ("p = Slice(a, back, far, zero, back)  r = Sub(a, p)", 2),
+        ("p = Gather(a, zero)  r = Add(a, p)", 2),
+    ],
+)
+def test_a_carried_value_is_overwritten_if_it_is_no_longer_read(nodes, copies):
+    names = {"one": 1, "back": -1, "far": -(2**63), "zero": 0}
+    model = counting(nodes, "m", **{name: np.int64([n]) for name, n in names.items()})
+    feeds = [{"n": np.array(3), "x": floats(m)} for m in (5, 37, 20_001)]
+    assert kinds(agreeing(model, *feeds), feeds[0]).count("copy") == copies
+
+
+def test_a_loop_that_cannot_be_typed_leaves_no_assumption_behind():
+    text = """g (float[n] x, float[m] z) => (y, d) {
+        d = Sub(x, z)
+        y = Loop(two, yes, d) <body = b (int64 i, bool go, float[?] a) => (more, r) {
+            more = Identity(go)  r = Concat<axis = 0>(a, z) }> }"""
+    model = parse(text, two=np.array(2), yes=YES)
+    agreeing(model, *({"x": floats(n), "z": floats(n) + 1} for n in (3, 0, 5)))
 
 
 def test_each_iteration_observes_its_own_range():

@@ -1,8 +1,10 @@
 """The choice among plans: guards, fallbacks, stages, control flow and the code cache."""
 
+import gc
 import os
 import subprocess
 import sys
+from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -189,6 +191,21 @@ def test_a_new_length_compiles_nothing(rng, family):
     for length in (1, 2, 3, 50, 0):
         program.run([rng.choice(x, length)])
     assert (cache.compilations, len(program.variants)) == (before, 1)
+
+
+def test_the_code_of_a_dropped_plan_is_freed(rng, monkeypatch):
+    monkeypatch.setattr(cache, "_recent", deque(maxlen=0))
+    net = Net()
+    y = net.Softsign(net.MatMul(net.input(normal(rng, 3, 23)), normal(rng, 23, 29)))
+    kept, dropped = net.program(y), net.program(y)
+    (key,) = kept.variants[0].executor.plan.kernels()
+    del dropped
+    gc.collect()
+    assert_agrees(kept.run(net.feeds)[0], net[y], 1e-5)
+    del kept
+    gc.collect()
+    assert key not in cache._loaded
+    agreeing(net, [y])
 
 
 def test_a_second_process_compiles_nothing(tmp_path):

@@ -10,7 +10,7 @@ _CONSTANTS = {
     **{name: np.array(n) for n, name in enumerate(("zero", "one", "two", "three"))},
     **{"first": np.int64([0]), "back": np.int64([-1]), "far": np.int64([-99])},
     **{"yes": np.array(True), "no": np.array(False), "level": np.array(0.1, np.float32)},
-    "w": floats(4, 4) / 2,
+    **{"w": floats(4, 4) / 2, "corner": np.int64([[0, -1]]), "patch": floats(1, 2)},
 }
 _MATRIX = "float[?, 4]"
 
@@ -66,6 +66,7 @@ class _Writer:
                 [
                     *(f"Sub({a}, {b})", f"Tanh({a})", f"MatMul({a}, w)"),
                     f"Slice({a}, back, far, first, back)",
+                    f"ScatterElements({a}, corner, patch)",
                 ]
             )
         )

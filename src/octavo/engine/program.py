@@ -39,6 +39,7 @@ _VARIANTS_KEPT = 32
 # Stands for a sequence or an empty optional. None would not do, since it equals float64.
 _NO_DTYPE = np.dtype(np.void)
 _dtype_of, _shape_of = attrgetter("dtype"), attrgetter("shape")
+_signature_of = attrgetter("__class__", "dtype", "shape")
 
 RunStage = Callable[["Variant", Binding, list[Array]], list[Array]]
 Compiled = tuple[Graph, Types, Example | None]
@@ -72,6 +73,8 @@ class Program:
         self.plans, self.repeats, self.is_deferred = plans, repeats, False
         self.variants: list[Variant] = []
         self.hints = input_types or [None] * len(graph.inputs)
+        # The signature and the scalars of the latest inputs, with their plan and its binding.
+        self._latest: tuple[Any, Any, Any, Any] = (None, (), None, None)
         self._all_arrays = [np.ndarray] * len(graph.inputs)
         if input_types is not None and all(input_types) and constants is None:
             self._compile_ahead(input_types)
@@ -96,19 +99,30 @@ class Program:
         arrays = destinations(binding, arguments, outputs)
         return deliver(variant.executor.run(binding, arguments, arrays), outputs)
 
-    def run_if_planned(self, inputs: Sequence[Any]) -> list[Any] | None:
+    def run_if_planned(self, inputs: Sequence[Any], is_body: bool = False) -> list[Any] | None:
         """Run if the inputs, which may be anything, are arrays of numbers that a plan takes.
 
         A plan takes only the dtypes and ranks that it was made for, and the sizes that the hints
         fix. So if those inputs were valid, these are too.
         """
-        if [*map(type, inputs)] == self._all_arrays:
+        try:
+            signature = [*map(_signature_of, inputs)]
+        except AttributeError:
+            return None
+        expected, scalars, variant, binding = self._latest
+        if signature != expected or (scalars and any(inputs[i].item() != n for i, n in scalars)):
+            if [*map(type, inputs)] != self._all_arrays:
+                return None
             for variant in self.variants:
                 if binding := variant.bind_arrays(inputs):
-                    if variant.rest is None:
-                        return variant.executor.run(binding, inputs)
-                    return self.stages(inputs)
-        return None
+                    break
+            else:
+                return None
+            scalars = [(i, inputs[i].item()) for i in variant.executor.plan.scalars]
+            self._latest = signature, scalars, variant, binding
+        if variant.rest is None:
+            return variant.executor.run(binding, inputs)
+        return self._stages(inputs, None, is_body=is_body)
 
     def select(self, inputs: Sequence[Any]) -> tuple[Variant, Binding]:
         for variant in self.variants:
@@ -146,10 +160,8 @@ class Program:
 
     def run_as_body(self, inputs: Sequence[Any]) -> list[Any]:
         """Return outputs that may share memory with the inputs and the constants."""
-        if (run := _stand_in.get()) is None and [*map(type, inputs)] == self._all_arrays:
-            for variant in self.variants:
-                if variant.rest is None and (binding := variant.bind_arrays(inputs)):
-                    return variant.executor.run(binding, inputs)
+        if (run := _stand_in.get()) is None and (outputs := self.run_if_planned(inputs, True)):
+            return outputs
         return self._stages(inputs, run, is_body=True)
 
     def _stages(self, inputs: Sequence[Any], run: RunStage | None, *, is_body: bool) -> list[Any]:
@@ -246,10 +258,10 @@ class Variant:
             self.stage, plan = planner(program.graph, input_types, program.target, example)
             owned = program.plans is not None and program.plans.owns_weights
             constants = load_constants(plan.constants, program.constants, owned=owned)
-        functions = [host_function(node, prepare) for node in plan.functions]
-        self.executor = (KVCacheExecutor if plan.caches else Executor)(
-            plan, constants, functions, program.threads
-        )
+            functions = [host_function(node, prepare) for node in plan.functions]
+            self.executor = (KVCacheExecutor if plan.caches else Executor)(
+                plan, constants, functions, program.threads
+            )
         self.dynamic = [host_function(node, prepare, staged=True) for node in self.stage.dynamic]
         self.rest = None
         if self.stage.rest:

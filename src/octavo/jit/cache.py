@@ -14,12 +14,14 @@ import stat
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import resources
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+from weakref import WeakValueDictionary
 
 import llvmlite
 
@@ -40,6 +42,7 @@ GENERATORS = ("dtypes", "graph", "jit", "runtime", "kernels")
 COMPILER = (*GENERATORS, "ops", "formats", "compiler", "engine")
 
 LIMIT_BYTES = 256 << 20
+MODULES_KEPT = 256
 _SUFFIX = ".octavo-entry"
 _CHECKSUM_BYTES = 32
 _BLOCK_BYTES = 4096
@@ -60,7 +63,24 @@ class _Pending(NamedTuple):
     compilation: Compilation
 
 
-_loaded: dict[str, Any] = {}
+class Linked:
+    """A module in memory, which stays there as long as anything refers to this."""
+
+    def __init__(self, key: str, code: Code) -> None:
+        self._key, self._imports = key, [hold(other) for other in code.imports]
+        called = {symbol(other._key): other.address() for other in self._imports}
+        self._library = link(code.image, code.names, called)
+
+    def address(self, name: str = "") -> int:
+        return self._library[name or symbol(self._key)]
+
+
+_loaded: WeakValueDictionary[str, Linked] = WeakValueDictionary()
+# Besides what plans hold, these stay in memory: all that the current block of compiling has asked
+# for, the latest modules of earlier blocks, and those whose bare address someone has.
+_wanted: dict[Linked, None] = {}
+_recent: deque[Linked] = deque(maxlen=MODULES_KEPT)
+_permanent: set[Linked] = set()
 _pending: dict[str, _Pending] = {}
 _collected: dict[Target, dict[str, Generator]] = {}
 _compiler: BackgroundCompiler | None = None
@@ -129,6 +149,8 @@ def compiling() -> Iterator[BackgroundCompiler]:
                 _finish(next(iter(_pending)))
         finally:
             _pending.clear()
+            _recent.extend(_wanted)
+            _wanted.clear()
             compiler, _compiler = _compiler, None
             compiler.close()
 
@@ -163,20 +185,28 @@ def load(key: str, generator: Generator, target: Target) -> None:
 def restore(key: str, target: Target) -> bool:
     """Load code that has been compiled before, and return whether there is any."""
     with lock:
-        if key not in _loaded:
-            code = stored_code(key)
-            if code is None or not all(restore(other, target) for other in code.imports):
-                return False
-            _link(key, code, target)
+        if linked := _loaded.get(key):
+            _wanted[linked] = None
+            return True
+        code = stored_code(key)
+        if code is None or not all(restore(other, target) for other in code.imports):
+            return False
+        _link(key, code, target)
         return True
 
 
-def address(key: str, name: str = "") -> int:
-    """Return the address of a function of a module that `load` or `restore` was given."""
+def hold(key: str) -> Linked:
+    """Return a module that `load` or `restore` has just been given."""
     if key not in _loaded:
         with lock:
             _finish(key)
-    return _loaded[key][name or symbol(key)]
+    return _loaded[key]
+
+
+def address(key: str, name: str = "") -> int:
+    """Return the address of a function of a module that is to stay in memory for good."""
+    _permanent.add(linked := hold(key))
+    return linked.address(name)
 
 
 def stored_code(key: str) -> Code | None:
@@ -235,8 +265,8 @@ def _finish(key: str) -> None:
 def _link(key: str, code: Code, target: Target) -> None:
     """Code for another architecture is only being cached, for a machine that can run it."""
     if target.architecture in ("", host_architecture()):
-        imports = {symbol(other): address(other) for other in code.imports}
-        _loaded[key] = link(code.image, code.names, imports)
+        _loaded[key] = linked = Linked(key, code)
+        _wanted[linked] = None
 
 
 def _checksum(key: str, contents: bytes) -> bytes:

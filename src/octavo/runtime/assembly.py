@@ -128,7 +128,7 @@ def assemble(
 def _uses(numbers: Mapping[Step, int]) -> list[list[Buffer]]:
     """Return each step's buffers. One that a loop shares with the steps around it has to last
     through every iteration, so both ends of the loop use it."""
-    uses = [step.buffers for step in numbers]
+    uses = [[buffer.owner for buffer in step.buffers] for step in numbers]
     for step, last in numbers.items():
         target = step.action.target if isinstance(step.action, Jump) else None
         if target and (first := numbers[target]) < last:
@@ -185,10 +185,12 @@ class _Assembler:
         index_of = self._sizes.index_of
         if not isinstance(field, Address):
             return 0, index_of(field)
-        within = field.offset * field.dtype.itemsize
-        if field.buffer in self._bases:
-            return self._bases[field.buffer], index_of(within)
-        start = self._starts[field.buffer]
+        buffer, within = field.buffer, field.offset * field.dtype.itemsize
+        while home := buffer.home:
+            buffer, within = home.buffer, within + home.offset * home.dtype.itemsize
+        if buffer in self._bases:
+            return self._bases[buffer], index_of(within)
+        start = self._starts[buffer]
         if within == 0:
             return frame.ARENA, start
         return frame.ARENA, self._sizes.combine("add", [start, index_of(within)])

@@ -16,11 +16,17 @@ Kind = Literal["arena", "zeroed", "constant", "input", "output"]
 
 @dataclass(eq=False)
 class Buffer:
-    """`size` bytes. A zeroed buffer is cleared before each run; a constant has its `source`."""
+    """`size` bytes. A zeroed buffer is cleared before each run; a constant has its `source`.
+    One that has a `home` takes no memory of its own, but lies there."""
 
     size: Size
     kind: Kind = "arena"
     source: Any = None
+    home: Address | None = None
+
+    @property
+    def owner(self) -> Buffer:
+        return self.home.buffer.owner if self.home else self
 
 
 @dataclass(frozen=True)

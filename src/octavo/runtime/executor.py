@@ -82,7 +82,8 @@ class Executor:
         self.bind = self.bindings.__getitem__
         self._idle: list[Workspace] = []
         self.most_kept: float = math.inf  # A run that takes more memory than this gives it back.
-        self._code = array("q", map(code_cache.address, plan.kernels()))
+        self._kernels = [*map(code_cache.hold, plan.kernels())]
+        self._code = array("q", [kernel.address() for kernel in self._kernels])
 
         first, count = frame.FRAME_HEADER + len(constants), len(plan.inputs) + len(plan.outputs)
         self._frame = words = array("q", [0] * (first + count))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from octavo.compiler.lowering.in_place import overwrite
 from octavo.compiler.lowering.indexing import write_row
 from octavo.compiler.lowering.schedule import Schedule
 from octavo.graph.appending import FIRST_CARRIED_IN
@@ -71,8 +72,9 @@ def loop(schedule: Schedule, node: Node, lower_node: LowerNode) -> None:
             for new, old in zip(results, carried, strict=False)
         ]
         count(again, starts=False)
-        for source, destination in zip(results, carried, strict=True):
-            schedule.copy(source, destination)
+        pairs = zip(results, carried, strict=True)
+        for new, old in [pair for pair in pairs if not overwrite(schedule, first, *pair)]:
+            schedule.copy(new, old)
         _clear_again(schedule, first)
     schedule.jump(Jump(target=head))
     to_end.target = _end(schedule, node, outputs)

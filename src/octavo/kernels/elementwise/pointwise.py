@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from octavo.graph.dims import ceil_div, product
 from octavo.graph.expression import Expr, literal, operands_used, transform
@@ -31,7 +31,8 @@ class Elementwise(Kernel):
     """The axes are `outer`, then `length`, along which vectors run, then `block`.
 
     The block is a few short axes that a vector covers whole, as in a pixel shuffle, so that the
-    operands' different orders are reconciled in registers.
+    operands' different orders are reconciled in registers. `in_place` allows an input to be the
+    output itself.
     """
 
     outer: tuple[Index, ...]
@@ -41,6 +42,7 @@ class Elementwise(Kernel):
     inputs: tuple[Access, ...]
     output: Access | None
     observed_range: StagedPointer | None = None
+    in_place: bool = field(default=False, kw_only=True)
 
     def _cost(self) -> int:
         """Estimate the instructions for a vector, without those that its scalars need only once."""
@@ -72,7 +74,7 @@ class Elementwise(Kernel):
             RangeObserver(b, self.observed_range, LANES * math.prod(self.block)),
             self._lanes(),
         )
-        usual, quicker = is_at_least(self.length, lanes), self.expression
+        usual, quicker = not self.in_place and is_at_least(self.length, lanes), self.expression
         if usual is not False and b.target.has_fma:
             quicker, scales = without_division(quicker, self.fixed_from(0))
             for scale in scales:

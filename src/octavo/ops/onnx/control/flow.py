@@ -17,6 +17,7 @@ from octavo.dtypes.elements import Array
 from octavo.errors import InvalidModelError, InvalidTypeError, InvalidValueError
 from octavo.ops.core.interpreter import Body
 from octavo.ops.core.table import operator
+from octavo.ops.onnx.control.sequences import stack
 
 
 @operator("If", pure=False)
@@ -42,12 +43,12 @@ def loop(
     condition = np.array(True) if cond is None else cond
     counter_shape, condition_shape = loop_input_shapes(M, cond, input_ranks)
     steps: list[Sequence[Any]] = []
+    going, rank = np.ones(condition_shape, bool), len(counter_shape)
     for iteration in count() if M is None else range(_single(M, "the trip count")):
         if not _truth(condition):
             break
-        number = np.full(counter_shape, iteration, np.int64)
-        condition = condition.reshape(condition_shape)
-        condition, *results = body([number, condition, *carried, *outer])
+        number = np.array(iteration, np.int64, ndmin=rank)
+        condition, *results = body([number, going, *carried, *outer])
         carried = results[:kept]
         steps.append(results[kept:])
     return _all_of([*carried, *_stacked(steps, empty_stacks[1 + kept :])], outputs)
@@ -186,4 +187,4 @@ def with_settings(
 
 
 def _stacked(steps: Sequence[Sequence[Any]], empty: Sequence[Array]) -> Sequence[Array]:
-    return [np.stack(column) for column in zip(*steps, strict=True)] if steps else empty
+    return [*map(stack, zip(*steps, strict=True))] if steps else empty

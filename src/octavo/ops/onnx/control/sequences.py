@@ -3,6 +3,7 @@
 No operator changes a list in place, since other nodes may still read it.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -70,7 +71,14 @@ def split_to_sequence(
 def concat_from_sequence(input_sequence: list[Array], *, axis: int, new_axis: int = 0) -> Array:
     if not as_sequence(input_sequence):
         raise InvalidValueError("the sequence is empty")
-    return np.stack(input_sequence, axis) if new_axis else np.concatenate(input_sequence, axis)
+    return stack(input_sequence, axis) if new_axis else np.concatenate(input_sequence, axis)
+
+
+def stack(items: Sequence[Array], axis: int = 0) -> Array:
+    """`np.stack`, which is several times slower for many small items."""
+    if axis or len({(item.dtype, item.shape) for item in items}) > 1 or items[0].dtype.hasobject:
+        return np.stack(items, axis)
+    return np.array(items, items[0].dtype)
 
 
 @operator("Optional")
