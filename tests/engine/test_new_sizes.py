@@ -130,4 +130,5 @@ def test_selecting_and_assigning_by_a_mask(mask_rank):
     places = net.Transpose(net.NonZero(mask))
     y = net.ScatterND(x, places, net.Neg(net.GatherND(x, places)))
     program = plans_for(net, y, map(feeds, LENGTHS[8:]))
-    assert len(list(program.compiled())) <= (4 if mask_rank == 2 else 2)
+    assert len(list(program.compiled())) == 2
+    assert {"gather", "scatter"} <= set(kinds_in(program))

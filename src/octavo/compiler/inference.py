@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from octavo.compiler.control_flow import ControlFlow, concatenated
 from octavo.compiler.rewriting import inherit
 from octavo.compiler.scalars import Scalars, is_known
+from octavo.dtypes.elements import element
 from octavo.graph.appending import stacked_sequences
 from octavo.graph.assumptions import resolve
 from octavo.graph.copying import graphs_in
-from octavo.graph.dims import Undecided
+from octavo.graph.dims import Undecided, symbol
 from octavo.graph.examples import Example
 from octavo.graph.nodes import Graph, Node, TensorType, Value, topological_order
 from octavo.ops.core.build import build
@@ -83,7 +84,13 @@ def infer(
         for value in {*part.inputs, *(value for node in part.nodes() for value in node.outputs)}:
             if value.type:
                 value.type = TensorType(value.dtype, tuple(map(resolve, value.shape)))
-    rest_types = [typed[v].type if v in typed else None for v in rest.inputs] if rest else []
+    types = {value: known.type for value, known in typed.items()}
+    for i, node in enumerate(dynamic):
+        if node.op == "NonZero" and (mask := types.get(node.operands[0])):
+            # Only its count is data. The gathers and scatters that follow need its other size.
+            count = symbol(f"nonzero_{len(nodes)}_{i}")
+            types[node.outputs[0]] = TensorType(element("int64"), (len(mask.shape), count))
+    rest_types = list(map(types.get, rest.inputs)) if rest else []
     used, inlined = sorted(scalars.used), typer.flow.inlined
     return Stage(arguments, results, dynamic, rest, rest_types, used, inlined), first
 

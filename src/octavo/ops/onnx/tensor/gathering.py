@@ -6,7 +6,7 @@ import numpy as np
 
 from octavo.dtypes.elements import Array, is_integer
 from octavo.errors import InvalidIndexError, InvalidTypeError, InvalidValueError
-from octavo.graph.assumptions import may_guess, require_at_most, require_equal, resolve
+from octavo.graph.assumptions import require_at_most, require_equal
 from octavo.graph.expression import Expr, apply, where
 from octavo.graph.nodes import TensorType, Value
 from octavo.ops.core.axes import normalize_axis
@@ -97,14 +97,11 @@ def tuples_rule(data: Value, indices: Value, *, batch_dims: int = 0) -> TensorTy
     """Return the type of the slices that the rows of `indices` address."""
     check_index_dtype(indices)
     problem = f"indices of shape {list(indices.shape)} do not fit data of shape {list(data.shape)}"
-    width = resolve(indices.shape[-1]) if indices.ndim else 0
-    if may_guess(width):  # Such rows come from NonZero, mostly of a mask with the data's shape.
-        width = require_equal(width, data.ndim - batch_dims, problem)
-    if not 0 <= batch_dims < indices.ndim or batch_dims + index(width) > data.ndim:
+    if not 0 <= batch_dims < indices.ndim or batch_dims + index(indices.shape[-1]) > data.ndim:
         raise InvalidValueError(f"{problem} with {batch_dims} batch dimensions")
     for count, size in zip(indices.shape[:batch_dims], data.shape, strict=False):
         require_equal(count, size, problem)
-    trailing = data.shape[batch_dims + index(width) :]
+    trailing = data.shape[batch_dims + index(indices.shape[-1]) :]
     return TensorType(data.dtype, (*indices.shape[:-1], *trailing))
 
 
