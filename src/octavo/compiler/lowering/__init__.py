@@ -2,82 +2,71 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import pkgutil
+from collections.abc import Callable, Mapping
 
-from octavo.compiler.fusion import Chain, Fusion, chains_of
-from octavo.compiler.lowering import (
-    attention,
-    classical,
-    control_flow,
-    convolution,
-    gemm,
-    indexing,
-    maps,
-    movement,
-    ranking,
-    rnn,
-    sampling,
-)
-from octavo.compiler.lowering.embedding_bag import embedding_bag
-from octavo.compiler.lowering.grouped_gemm import grouped_product
-from octavo.compiler.lowering.integer_attention import integer_attention
-from octavo.compiler.lowering.linear_attention import linear_attention
-from octavo.compiler.lowering.resampling import resample
+from octavo.compiler.fusion import Fusion, chains_of
+from octavo.compiler.lowering import maps
 from octavo.compiler.lowering.schedule import NoKernel, Schedule
 from octavo.graph.nodes import Graph, Node
 from octavo.jit.targets.target import Target
 from octavo.ops.core.interpreter import blaming
 
 # The operators that may be the anchors of a `Fusion`. A node by itself is one chain.
-_CHAIN_LOWERINGS: dict[str, Callable[[Schedule, Sequence[Chain]], None]] = {
-    "octavo.Map": maps.lower_map,
-    "MatMul": gemm.matrix_products,
-    "MatMulInteger": gemm.matrix_products,
-    "com.microsoft.MatMulNBits": gemm.matrix_products,
-    "Conv": convolution.convolution,
-    "ConvInteger": convolution.convolution,
-    "MaxPool": convolution.pool,
-    "AveragePool": convolution.pool,
-    "octavo.Resample": resample,
-    "octavo.Attention": attention.attention,
+_CHAIN_LOWERINGS = {
+    "octavo.Map": "maps:lower_map",
+    "MatMul": "gemm:matrix_products",
+    "MatMulInteger": "gemm:matrix_products",
+    "com.microsoft.MatMulNBits": "gemm:matrix_products",
+    "Conv": "convolution:convolution",
+    "ConvInteger": "convolution:convolution",
+    "MaxPool": "convolution:pool",
+    "AveragePool": "convolution:pool",
+    "octavo.Resample": "resampling:resample",
+    "octavo.Attention": "attention:attention",
 }
-_LOWERINGS: dict[str, Callable[[Schedule, Node], None]] = {
-    "Reshape": movement.reshape,
-    "Transpose": movement.transpose,
-    "Slice": movement.slice_axes,
-    "Expand": movement.expand,
-    "BitCast": movement.bit_cast,
-    "Concat": movement.concat,
-    "Gather": indexing.gather,
-    "GatherElements": indexing.gather,
-    "GatherND": indexing.gather,
-    "ScatterElements": indexing.scatter,
-    "ScatterND": indexing.scatter,
-    "octavo.OverlapAdd": indexing.overlap_add,
-    "octavo.Recur": rnn.recurrence,
-    "octavo.GroupedMatMul": grouped_product,
-    "octavo.IntegerAttention": integer_attention,
-    "LinearAttention": linear_attention,
-    "octavo.EmbeddingBag": embedding_bag,
-    "CumSum": indexing.cumulative_sum,
-    "CumProd": indexing.cumulative_sum,
-    "octavo.RefuseZeroDivisors": indexing.refuse_zero_divisors,
-    "TopK": ranking.top_k,
-    "octavo.SuppressBoxes": ranking.suppress_boxes,
-    "octavo.WarpingMoves": ranking.warping_moves,
-    "octavo.WeightedGather": sampling.weighted_gather,
-    "RoiAlign": sampling.roi_align,
-    "octavo.Forest": classical.forest,
-    "octavo.CouplePairs": classical.couple_pairs,
-    "octavo.FindNumbers": classical.find_numbers,
-    "octavo.LookUp": indexing.look_up,
-    "Range": movement.count,
-    "octavo.Sizes": movement.sizes,
-    "octavo.Append": movement.append,
-    "octavo.ObserveRange": maps.observe_range,
-    "If": lambda schedule, node: control_flow.branch(schedule, node, _lower_node),
-    "Loop": lambda schedule, node: control_flow.loop(schedule, node, _lower_node),
+_LOWERINGS = {
+    "Reshape": "movement:reshape",
+    "Transpose": "movement:transpose",
+    "Slice": "movement:slice_axes",
+    "Expand": "movement:expand",
+    "BitCast": "movement:bit_cast",
+    "Concat": "movement:concat",
+    "Gather": "indexing:gather",
+    "GatherElements": "indexing:gather",
+    "GatherND": "indexing:gather",
+    "ScatterElements": "indexing:scatter",
+    "ScatterND": "indexing:scatter",
+    "octavo.OverlapAdd": "indexing:overlap_add",
+    "octavo.Recur": "rnn:recurrence",
+    "octavo.GroupedMatMul": "grouped_gemm:grouped_product",
+    "octavo.IntegerAttention": "integer_attention:integer_attention",
+    "LinearAttention": "linear_attention:linear_attention",
+    "octavo.EmbeddingBag": "embedding_bag:embedding_bag",
+    "CumSum": "indexing:cumulative_sum",
+    "CumProd": "indexing:cumulative_sum",
+    "octavo.RefuseZeroDivisors": "indexing:refuse_zero_divisors",
+    "TopK": "ranking:top_k",
+    "octavo.SuppressBoxes": "ranking:suppress_boxes",
+    "octavo.WarpingMoves": "ranking:warping_moves",
+    "octavo.WeightedGather": "sampling:weighted_gather",
+    "RoiAlign": "sampling:roi_align",
+    "octavo.Forest": "classical:forest",
+    "octavo.CouplePairs": "classical:couple_pairs",
+    "octavo.FindNumbers": "classical:find_numbers",
+    "octavo.LookUp": "indexing:look_up",
+    "Range": "movement:count",
+    "octavo.Sizes": "movement:sizes",
+    "octavo.Append": "movement:append",
+    "octavo.ObserveRange": "maps:observe_range",
 }
+# These also take the function that lowers the nodes of their bodies.
+_CONTROL_LOWERINGS = {"If": "control_flow:branch", "Loop": "control_flow:loop"}
+
+
+def _function(name: str) -> Callable[..., None]:
+    """Importing every module here would take longer than compiling a small graph does."""
+    return pkgutil.resolve_name(f"{__name__}.{name}")
 
 
 def lower(graph: Graph, target: Target, float_reasons: Mapping[str, str]) -> Schedule:
@@ -95,9 +84,11 @@ def _lower_node(schedule: Schedule, node: Node) -> None:
     try:
         with blaming(anchor):
             if anchor.op in _CHAIN_LOWERINGS:
-                _CHAIN_LOWERINGS[anchor.op](schedule, chains)
+                _function(_CHAIN_LOWERINGS[anchor.op])(schedule, chains)
             elif anchor.op in _LOWERINGS:
-                _LOWERINGS[anchor.op](schedule, node)
+                _function(_LOWERINGS[anchor.op])(schedule, node)
+            elif anchor.op in _CONTROL_LOWERINGS:
+                _function(_CONTROL_LOWERINGS[anchor.op])(schedule, node, _lower_node)
             else:
                 raise NoKernel(f"{node.op} has no kernel")
     except NoKernel as reason:
