@@ -11,7 +11,7 @@ from octavo.jit.indices import planned
 from octavo.jit.values import I16, LANES, U8
 from octavo.kernels.gemm.layouts.float_panels import FloatPanels
 from octavo.ops.core.table import operator
-from octavo.runtime.pool import aligned
+from octavo.runtime.huge_pages import weight_memory
 
 # Filters are transformed this many at a time, which keeps the work in the cache.
 _CHUNK = 16384
@@ -44,7 +44,7 @@ def pack_winograd(
     pairs = np.ascontiguousarray(taps).view(np.int32)  # NumPy moves these far faster than twos.
     pairs = pairs.reshape(len(taps) // LANES, LANES, 9, -1).transpose(2, 0, 3, 1)
     side, flat = len(transform), np.ascontiguousarray(pairs).reshape(3, 3, -1).view(I16)
-    packed = aligned(2 * side * side * flat.shape[-1]).view(I16).reshape(side, side, -1)
+    packed = weight_memory(2 * side * side * flat.shape[-1]).view(I16).reshape(side, side, -1)
     halfway = np.empty((side, 3, _CHUNK), I16)
     for start in range(0, flat.shape[-1], _CHUNK):
         chunk = flat[..., start : start + _CHUNK]
@@ -66,7 +66,7 @@ def pack_taps(filters: Array, zero_points: Array | None) -> Array:
     if zero_points is not None:
         taps -= zero_points.reshape(-1, 1)
     panels = np.pad(taps, [(0, -len(taps) % LANES), (0, 0)]).reshape(-1, LANES, taps.shape[1])
-    packed = aligned(panels.nbytes)
+    packed = weight_memory(panels.nbytes)
     packed.view(np.float32)[:] = panels.swapaxes(1, 2).ravel()
     return packed
 

@@ -23,8 +23,8 @@ from octavo.ops.core.table import operator
 from octavo.runtime.assembly import Step, assemble
 from octavo.runtime.buffers import View
 from octavo.runtime.executor import Executor, contiguous
+from octavo.runtime.huge_pages import weight_memory
 from octavo.runtime.plan import Plan
-from octavo.runtime.pool import aligned
 
 
 def packing(matrices: View, layout: MatrixLayout, packed: View) -> PackMatrices:
@@ -46,7 +46,7 @@ def pack_panels(matrices: Array, *, layout: str) -> Array:
     binding = executor.bind((source.shape,))
     assert binding
     ((shape, _),) = binding.outputs
-    packed = aligned(math.prod(shape), np.zeros)
+    packed = weight_memory(math.prod(shape))
     executor.run(binding, [source], [packed])
     return packed.reshape(*matrices.shape[:-2], shape[-1])
 
@@ -104,7 +104,7 @@ def pack_nibbles(
 ) -> Array:
     """Pack the constant inputs of a MatMulNBits."""
     layout = NibblePanels(**fields)
-    packed = aligned(layout.size, np.zeros).reshape(-1, layout.panel_bytes)
+    packed = weight_memory(layout.size).reshape(-1, layout.panel_bytes)
 
     def place(start: int, by_column: Array) -> None:
         width, whole = by_column.shape[1], layout.columns // LANES
