@@ -24,9 +24,9 @@ _CACHE = abbreviated(CACHE_BYTES + (1 - minimum(1, CACHE_BYTES)) * 2**19)
 _MOST_OF_CACHE, _HALF_OF_CACHE = 3 * _CACHE // 4, minimum(_CACHE // 2, 2**18)
 _MOST_ROWS = 204
 # Fetching a row takes as long as multiplying it by this many columns, and likewise for a column.
-_ROW_COST, _COLUMN_COST = 15, 3
+_ROW_COST, _COLUMN_COST = 10, 3
 # With fewer rows than this, a block's time goes into reading the weights.
-_FEWEST_ROWS = 12
+_FEWEST_ROWS = 24
 # How many threads to try on each block, besides one for each of its chunks.
 _SHARERS = (1, 2, 4, 8, 16)
 # Costs are compared with each candidate in their low bits, so the minimum names the best.
@@ -68,7 +68,7 @@ def blocking_for(
     chunks = abbreviated(ceil_div(planned(reach), chunk))
     fewest_blocks = abbreviated(maximum(1, ceil_div(m, max_rows)))
     search = _Search(batch, m, fewest_blocks, columns, maximum(1, chunks))
-    is_short = tile.apart or (isinstance(m, int) and m <= _FEWEST_ROWS)
+    is_short = tile.apart or (isinstance(m, int) and m <= 2 * tile.height)
     # No more threads will come than the step has work for.
     work = abbreviated(batch * (m + 4)) * abbreviated(columns * k) // (40 * CYCLES_PER_THREAD)
     ways = 1 if is_short else search.best_ways(abbreviated(minimum(THREADS, maximum(1, work))))
