@@ -125,6 +125,20 @@ static void test_bad_inputs(model_model *model)
     model_free(out, 2);
 }
 
+/* Windows does not let a mapped file be shortened. */
+static void test_shortened_weights(void)
+{
+    model_model *model;
+    octavo_tensor in[] = {VIEW(OCTAVO_INT64, rows, ids), VIEW(OCTAVO_UINT8, matrix, pixels)}, out[2];
+    SUCCEEDS(model_open("copy.octavo", 1, &model, &error));
+    FILE *file = fopen("copy.octavo", "wb");
+    if (file) {
+        fclose(file);
+        FAILS(model_run(model, in, 2, out, 2, &error), OCTAVO_WRONG_WEIGHTS, "while it was open");
+    }
+    model_close(model);
+}
+
 /* Some of these runs are long enough to be shared with the workers. */
 static void *call_repeatedly(void *model)
 {
@@ -195,6 +209,7 @@ int main(void)
     other_model *other;
     test_ports();
     test_opening();
+    test_shortened_weights();
     test_quantizing();
     SUCCEEDS(model_open("model.octavo", 3, &model, &error));
     SUCCEEDS(other_open("other.octavo", 0, &other, &error));

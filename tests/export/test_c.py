@@ -70,8 +70,39 @@ def test_samples_give_plans_for_an_input_of_any_rank(tmp_path):
     assert replayed(NATIVE, model, calls, tmp_path, samples=calls[:2])
 
 
+def test_each_setting_of_a_switch_has_a_plan(tmp_path):
+    text = """g (float[1, 2, T, 4] new, float[1, 2, P, 4] past, bool use) => (present) {
+        present = If(use) <
+            then_branch = later () => (a) { a = Concat<axis = 2>(past, new) },
+            else_branch = first () => (b) { b = Abs(new) }> }"""
+    new = np.linspace(-1, 1, 8, dtype=np.float32).reshape(1, 2, 1, 4)
+    calls = [{"new": new + i, "use": np.array(i % 4 > 0)} for i in range(7)]
+    calls[0]["past"] = new
+    assert replayed(NATIVE, model_of(text), calls, tmp_path, {"past": 0})
+
+
+def test_samples_give_plans_for_the_branches_that_a_number_chooses(tmp_path):
+    text = """g (float[N, 4] x, int8 rate) => (y) {
+        is_high = Greater(rate, low)
+        y = If(is_high) <
+            then_branch = high () => (a) { a = Relu(x) },
+            else_branch = other () => (b) { b = ReduceMax<keepdims = 0>(x) }> }"""
+    model, x = model_of(text, low=np.int8(8)), np.arange(-6, 6, dtype=np.float32).reshape(3, 4)
+    with pytest.raises(octavo.OctavoError, match=r"If .*--inputs"):
+        octavo.export_library(model, tmp_path)
+    pairs = [(2, 16), (2, 8), (3, 0), (1, 127), (3, 9)]
+    calls = [{"x": x[:n], "rate": np.array(rate, np.int8)} for n, rate in pairs]
+    assert replayed(NATIVE, model, calls, tmp_path, samples=calls[:2])
+    # No plan was made for a negative number, whose byte must not be read as 128 or more.
+    negative = [{"x": x, "rate": np.array(-1, np.int8)}]
+    recording = replay.record(octavo.InferenceSession(model), negative, tmp_path / "recording")
+    said = NATIVE.run(tmp_path / "replay.exe", "model.octavo", recording, 1, code=1)
+    assert "no plan of this library holds" in said
+
+
 def spoil_weights(exported):
     contents, folder = bytearray(exported.weights.read_bytes()), exported.weights.parent
+    (folder / "copy.octavo").write_bytes(contents)
     (folder / "empty.octavo").write_bytes(b"")
     (folder / "short.octavo").write_bytes(contents[:-1])
     contents[-1] ^= 1

@@ -132,7 +132,7 @@ class _TargetWriter:
             output_count=outputs,
             frame_words=frame.FRAME_HEADER + constants + inputs + outputs,
             size_words=max(len(plan.sizes.initial) for plan in plans),
-            shape_words=inputs * (1 + MOST_AXES) + 1 + len(SETTINGS),
+            shape_words=inputs * (2 + MOST_AXES) + 1 + len(SETTINGS),
         )
         return self._module.words(program)
 
@@ -160,6 +160,7 @@ class _TargetWriter:
             caches=module.words(pasts),
             cache_count=len(pasts),
             is_past=module.words(i in pasts.values() for i in range(len(plan.inputs))),
+            is_scalar=module.words(i in plan.scalars for i in range(len(plan.inputs))),
         )
 
     def _add_kernels(self, keys: Iterable[str], generators: Mapping[str, Generator]) -> None:

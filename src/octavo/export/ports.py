@@ -58,7 +58,7 @@ def describe_ports(
             readers[value].append(node)
     inputs, outputs = [], []
     for i, (port, value) in enumerate(zip(model.inputs, model.graph.inputs, strict=True)):
-        ranks = {len(plan.inputs[i]) for plan in plans}
+        ranks = {len(plan.inputs[i]) - (i in plan.scalars) for plan in plans}
         inputs.append(_exported(port, port.dtype, ranks, _as_read(value, readers)))
     for i, (port, value) in enumerate(zip(model.outputs, model.graph.outputs, strict=True)):
         if (dtype := plans[0].outputs[i][0]) not in SCALAR_TYPES:

@@ -68,7 +68,12 @@ class Platform:
         """A linker for Windows writes an import library too."""
         library = self.library_file(name)
         options = {
-            "linux": [f"-Wl,-soname,{library}", "-Wl,--as-needed", "-pthread", "-lm"],
+            "linux": [
+                f"-Wl,-soname,{library}",
+                "-Wl,--as-needed,--no-undefined",
+                "-pthread",
+                "-lm",
+            ],
             "macos": [f"-Wl,-install_name,@rpath/{library}"],
             "mingw": [f"-Wl,--out-implib,{name}.lib", "-static-libgcc"],
             "msvc": ["-lmsvcrt", "-llegacy_stdio_definitions"],

@@ -53,6 +53,7 @@ def _open(b: Glue, path: Vec, threads: Vec, result: Pointer, error: Vec) -> Vec:
     with b.when(count.value.equals(0)):
         count.value = b.system.core_count(b).at_least(1).at_most(MOST_THREADS)
     model = new_model(b, required_target(b).model, count.value)
+    model.cache_bytes = b.system.cache_bytes(b)
     status = map_weights(b, model, path, error)
     with b.branch(status.equals(Status.OK)) as (opened, failed):
         with opened:

@@ -32,11 +32,12 @@ class Output(Record):
 
 class Plan(Record):
     """`constants` are offsets into the weights, and `arena_bytes` is a position among the sizes.
-    `caches` lists the outputs that are KV caches, and `is_past` has a flag for each input."""
+    `caches` lists the outputs that are KV caches. Each input has two flags: whether it is a cache's
+    past, and whether its one number counts as a last axis of its shape."""
 
     table, code, step_names, arena_bytes = number(), number(), array(), number()
     constants, constant_count, outputs = array(), number(), Field(Output)
-    caches, cache_count, is_past = array(), number(), array()
+    caches, cache_count, is_past, is_scalar = array(), number(), array(), array()
 
 
 class Program(Record):
@@ -81,7 +82,7 @@ class Workspace(Record):
 
     following, frame, plan = number(), array(), Field(Plan)
     shapes, settings, copies = array(), array(), array()
-    arena, arena_bytes = number(), number()
+    arena, arena_bytes, most_output_bytes = number(), number(), number()
 
 
 class Worker(Record):
@@ -94,7 +95,7 @@ class Model(Record):
     program, weights, mapping = Field(Program), number(), Field(MappedFile)
     threads, queue, workers, worker_count = number(), array(), Field(Worker), number()
     lock, alarm, wakings, sleepers, process = number(), number(), number(), number(), number()
-    idle = Field(Workspace)
+    idle, cache_bytes = Field(Workspace), number()
 
 
 def library_of(b: Glue) -> Library:

@@ -14,14 +14,15 @@ from octavo.export.glue.tensors import (
     dense_data,
     free_tensors,
     own_tensor,
+    scalar_value,
 )
 from octavo.export.glue.workers import wake_workers
 from octavo.jit.memory import Pointer
-from octavo.jit.values import BOOL, I64, U8, Index, Vec
+from octavo.jit.values import I64, U8, Index, Vec
 from octavo.runtime import frame
 from octavo.runtime.executor import FAILURES
 from octavo.runtime.kv_cache import RECORD_ROWS, ROWS_AXIS
-from octavo.runtime.plan import SETTINGS, SPARE_ROWS, THREADS
+from octavo.runtime.plan import CACHE_BYTES, SETTINGS, SPARE_ROWS, THREADS
 
 _SPARE_IN, _SPARE_OUT = map(SETTINGS.index, SPARE_ROWS)
 _SHAPES_TEXT_BYTES = 240
@@ -72,33 +73,45 @@ def _plan_and_launch(b: Glue, run: _Run, error: Vec) -> Vec:
 @Function
 def _select_plan(b: Glue, run: _Run, error: Vec) -> None:
     """Leave the workspace with the first plan that holds, and its sizes."""
-    model, space, program = run.model, run.space, run.model.program
-    count, is_same = b.variable(0), b.variable(b.constant(1, BOOL))
-
-    def append(word: Index) -> None:
-        is_same.value &= space.shapes[count.value].equals(word)
-        space.shapes[count.value] = word
-        count.value += 1
-
-    for _, tensor in run.inputs.each(program.input_count):
-        append(tensor.rank)
-        for axis in b.range(tensor.rank):
-            append(tensor.shape[axis])
-    append(len(SETTINGS))
-    space.settings = space.shapes + count.value
-    for setting in SETTINGS:
-        append(model.threads if setting == THREADS else 0)
-    b.return_if(is_same.value & ~space.plan.is_null)
-    space.frame[frame.SHAPE_WORDS] = count.value
+    space, program = run.space, run.model.program
+    with b.when(~space.plan.is_null):
+        b.return_if(_write_shapes(b, run, space.plan).equals(0))
     for _, plan in program.plans.each(program.plan_count):
+        _write_shapes(b, run, plan)
         status = _work_out_sizes(b, run, plan, error)
         b.return_if(status.differs(Status.WRONG_SHAPE), status)
     b.refuse(
         Status.WRONG_SHAPE,
-        "no plan of this library holds for inputs of shapes %s; if the model takes such inputs, "
+        "no plan of this library holds for these inputs, of shapes %s; if the model takes them, "
         "export it again with them as a sample (--inputs)",
         _shapes_text(b, run),
     )
+
+
+@Function
+def _write_shapes(b: Glue, run: _Run, plan: Plan) -> Vec:
+    """Write the shapes and the settings as a plan takes them, and return whether any changed."""
+    model, space = run.model, run.space
+    count, changes = b.variable(0), b.variable(0)
+
+    def append(word: Index) -> None:
+        changes.value |= space.shapes[count.value] ^ word
+        space.shapes[count.value] = word
+        count.value += 1
+
+    for position, tensor in run.inputs.each(model.program.input_count):
+        append(tensor.rank + plan.is_scalar[position])
+        for axis in b.range(tensor.rank):
+            append(tensor.shape[axis])
+        with b.when(plan.is_scalar[position].differs(0)):
+            append(scalar_value(b, tensor))
+    append(len(SETTINGS))
+    space.settings = space.shapes + count.value
+    known = {THREADS: model.threads, CACHE_BYTES: model.cache_bytes}
+    for setting in SETTINGS:
+        append(known.get(setting, 0))
+    space.frame[frame.SHAPE_WORDS] = count.value
+    return changes.value
 
 
 @Function
@@ -169,7 +182,8 @@ def _reserve_arena(b: Glue, space: Workspace) -> None:
         # Sizes that creep upward, as a decoder's do, should not need new pages on each run.
         size = needed.at_least(space.arena_bytes + space.arena_bytes // 8)
         b.c("free", space.arena)
-        space.arena = memory = allocate(b, size)
+        # Kernels multiply unwritten padding by zero, which valgrind would report.
+        space.arena = memory = allocate(b, size, 1)
         space.arena_bytes = memory.equals(0).select(0, size)
         message = "this process cannot get %lld bytes of working memory; use smaller inputs"
         b.refuse_if(memory.equals(0), Status.OUT_OF_MEMORY, message, size)
@@ -178,7 +192,7 @@ def _reserve_arena(b: Glue, space: Workspace) -> None:
 
 
 def _allocate_outputs(b: Glue, run: _Run, addresses: Pointer, error: Vec) -> None:
-    like, sizes = b.local(Tensor), _sizes(run.space)
+    like, sizes, total = b.local(Tensor), _sizes(run.space), b.variable(0)
     like.shape = b.stack(I64, MOST_AXES)
     for position, output in run.space.plan.outputs.each(run.model.program.output_count):
         for axis in b.range(output.rank):
@@ -191,6 +205,10 @@ def _allocate_outputs(b: Glue, run: _Run, addresses: Pointer, error: Vec) -> Non
         result = run.outputs.item(position)
         b.check(own_tensor(b, result, like, storage.value, error))
         addresses[position] = result.data
+        total.value += result.bytes
+    with b.when((total.value > run.space.most_output_bytes) & (run.model.program.output_count > 1)):
+        run.space.most_output_bytes = most = 2 * total.value
+        b.system.keep_freed_memory(b, most)
 
 
 def _sizes(space: Workspace) -> Pointer:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from octavo.export.glue.language import Glue, Status, Word
 from octavo.export.glue.records import MappedFile
 from octavo.jit.memory import Pointer
-from octavo.jit.values import I32, I64, U8, U16, Vec
+from octavo.jit.values import I32, I64, U8, U16, Index, Vec
 
 # More than a mutex or a condition variable takes on any of these systems.
 LOCK_WORDS = 16
@@ -58,6 +60,13 @@ class System(ABC):
     @abstractmethod
     def has_arm_feature(self, b: Glue, feature: str) -> Vec:
         """Raise KeyError for a feature that this system has no test for."""
+
+    def cache_bytes(self, b: Glue) -> Index:
+        """Return one thread's part of the second-level cache, or 0 if that is not known."""
+        return 0
+
+    def keep_freed_memory(self, b: Glue, size: Vec) -> None:  # noqa: B027
+        """Ask `free` not to hand this much back to the system, since the next run needs it."""
 
     def create_locks(self, b: Glue, lock: Vec, alarm: Vec) -> None:  # noqa: B027
         """Prepare memory that is all zeros."""
@@ -140,13 +149,28 @@ class Linux(_Posix):
             ("cpu/cpu.cfs_quota_us", "%lld", 0),
             ("cpu/cpu.cfs_period_us", "%lld", 1),
         ):
-            with b.when((file := b.c("fopen", f"/sys/fs/cgroup/{name}", "re")).differs(0)):
+            with _reading(b, f"/sys/fs/cgroup/{name}") as file:
                 b.c_variadic("fscanf", 2, file, template, numbers + first, numbers + 1)
-                b.c("fclose", file)
         quota, period = numbers[0], numbers[1]
         with b.when((quota > 0) & (period > 0)):
             cores.value = cores.value.at_most((quota + period - 1) // period)
         return cores.value
+
+    def cache_bytes(self, b: Glue) -> Index:
+        folder, word = "/sys/devices/system/cpu/cpu0/cache/index2", b.stack(I64, 1)
+        sharers, word[0] = b.variable(0), 0
+        with _reading(b, f"{folder}/shared_cpu_map") as file, b.loop() as proceed_if:
+            proceed_if(b.c_variadic("fscanf", 2, file, "%llx,", word).equals(1))
+            sharers.value += word[0].apply("ctpop")
+        word[0] = 0
+        with _reading(b, f"{folder}/size") as file:
+            b.c_variadic("fscanf", 2, file, "%lldK", word)
+        return 1024 * word[0] // sharers.value.at_least(1)
+
+    def keep_freed_memory(self, b: Glue, size: Vec) -> None:
+        """glibc keeps twice the largest block that was ever freed, if that was under 32 MB.
+        Otherwise a decoder's many small outputs would fault their pages in on every run."""
+        b.c("free", b.c("malloc", size.at_most(31 << 20)))
 
     def has_arm_feature(self, b: Glue, feature: str) -> Vec:
         hwcap, hwcap2 = 16, 26
@@ -159,6 +183,14 @@ class Linux(_Posix):
         with b.when(size >= 1 << 22):
             first = start + (page - 1) & -page
             b.c("madvise", first, start + size - first, madv_hugepage)
+
+
+@contextmanager
+def _reading(b: Glue, path: str) -> Iterator[Vec]:
+    """The block runs only if the file can be opened."""
+    with b.when((file := b.c("fopen", path, "re")).differs(0)):
+        yield file
+        b.c("fclose", file)
 
 
 class MacOS(_Posix):

@@ -7,9 +7,9 @@ import math
 from octavo.dtypes.elements import MOST_AXES
 from octavo.export.glue.language import Field, Function, Glue, Record, Status, Word, number
 from octavo.export.glue.records import ScalarType, Tensor, library_of
-from octavo.export.scalar_types import CODE_COUNT
+from octavo.export.scalar_types import CODE_COUNT, code_of
 from octavo.jit.memory import Pointer
-from octavo.jit.values import BOOL, Index, Vec
+from octavo.jit.values import BOOL, I64, Index, Vec
 from octavo.runtime.kv_cache import ROWS_AXIS
 
 ALIGNMENT = 128
@@ -48,13 +48,15 @@ def refuse_unknown_type(b: Glue, code: Vec, label: Word) -> None:
 
 
 @Function
-def allocate(b: Glue, size: Vec) -> Vec:
+def allocate(b: Glue, size: Vec, is_zeroed: Vec) -> Vec:
     """Return memory with room to align `size` bytes after a small record, or 0."""
     b.return_if((size < 0) | (size > _MOST_BYTES))
-    start = b.c("malloc", size + 2 * ALIGNMENT)
-    b.return_if(start.equals(0))
-    b.system.prefer_huge_pages(b, start, size)
-    return start
+    start, padded = b.variable(0), size + 2 * ALIGNMENT
+    for zeroed in b.either(is_zeroed.differs(0)):
+        start.value = b.c("calloc", padded, 1) if zeroed else b.c("malloc", padded)
+    with b.when(start.value.differs(0)):
+        b.system.prefer_huge_pages(b, start.value, size)
+    return start.value
 
 
 @Function
@@ -98,6 +100,17 @@ def check_tensor(b: Glue, tensor: Tensor, label: Vec, error: Vec) -> None:
 
 
 @Function
+def scalar_value(b: Glue, tensor: Tensor) -> Vec:
+    """Return the one integer or truth value of a checked tensor, or else a negative number."""
+    known, word = scalar_type(b, tensor.dtype), b.stack(I64, 1)
+    b.return_if(tensor.bytes.differs(known.size), -1)
+    word[0] = 0
+    b.c("memmove", word, tensor.data, known.size)
+    b.return_if(tensor.dtype.equals(code_of("bool")), b.index(word[0].differs(0)))
+    return ((known.lowest < 0) & (word[0] > known.highest)).select(-1, word[0])
+
+
+@Function
 def own_tensor(b: Glue, result: Tensor, like: Tensor, storage: Storage, error: Vec) -> None:
     """Fill `result` with a dtype, shape and spare rows, and with new storage unless it is given."""
     size = byte_count(b, like, like.spare_rows)
@@ -106,7 +119,7 @@ def own_tensor(b: Glue, result: Tensor, like: Tensor, storage: Storage, error: V
         b.variable(storage.address),
     )
     with b.when(storage.is_null & ~owner.is_null):
-        used.value = allocate(b, size)
+        used.value = allocate(b, size, 0)
         with b.when(used.value.differs(0)):
             Storage(used.value).references = 0
     storage = Storage(used.value)
@@ -149,7 +162,7 @@ def dense_data(b: Glue, tensor: Tensor, copy: Pointer) -> Vec:
     """Return the address of a tensor's elements, in `copy[0]` if they had spare rows to lose."""
     data = b.variable(tensor.data)
     with b.when(tensor.spare_rows > 0):
-        copy[0] = memory = allocate(b, byte_count(b, tensor, 0))
+        copy[0] = memory = allocate(b, byte_count(b, tensor, 0), 0)
         b.refuse_if(memory.equals(0), Status.OUT_OF_MEMORY, "there is no memory to copy an input")
         data.value = aligned(memory)
         copy_densely(b, tensor, data.value)
