@@ -5,7 +5,7 @@ MODELS ?= build/models
 LIBRARIES ?= build/libraries
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-downloads test-platforms test-emulated test-libraries lint tables models bench bench-libraries bench-llama clean
+.PHONY: demo test test-downloads test-platforms test-emulated test-libraries test-export test-dotnet lint tables models bench bench-libraries bench-llama clean
 
 demo: $(VENV)/.octavo
 	@$(BIN)/octavo demo
@@ -29,6 +29,18 @@ test-platforms:
 # Real libraries that sit on ONNX Runtime, run unedited on it and on octavo.
 test-libraries: $(LIBRARIES)/.ready
 	LIBRARIES_FOLDER=$(LIBRARIES)/data $(LIBRARIES)/bin/pytest tests/libraries $(ARGS)
+
+# Exported libraries under valgrind, QEMU and Wine. docs/export.md lists Debian's packages for them.
+test-export: $(VENV)/.test
+	WINEPREFIX=$(abspath build/wine) $(BIN)/pytest -m toolchain tests/export/test_c.py $(ARGS)
+
+# The exported C# sources. Unless DOTNET_ROOT names an SDK, micromamba installs one.
+DOTNET_ROOT ?= build/dotnet/lib/dotnet
+test-dotnet: $(VENV)/.test | $(DOTNET_ROOT)
+	DOTNET_ROOT=$(abspath $(DOTNET_ROOT)) $(BIN)/pytest -m toolchain tests/export/test_dotnet.py $(ARGS)
+
+build/dotnet/lib/dotnet:
+	micromamba create --yes --quiet --prefix $(abspath build/dotnet) --channel conda-forge dotnet-sdk
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

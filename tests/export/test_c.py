@@ -60,6 +60,21 @@ def test_shapes_that_break_an_assumption_get_a_general_plan(tmp_path):
     assert replayed(NATIVE, model_of(text, start=[3], end=[-2]), calls, tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("text", "feeds"),
+    [
+        ("g () => (float y) { y = Constant<value_float = 2.5>() }", {}),
+        (
+            "g (float16[N] x, bool unused) => (float16[N] x, int64[1] n) { n = Shape(x) }",
+            {"x": np.float16([1, 2, 3]), "unused": np.array(True)},
+        ),
+    ],
+    ids=["no inputs", "an input is an output"],
+)
+def test_models_that_compute_nothing(text, feeds, tmp_path):
+    assert replayed(NATIVE, model_of(text), [feeds, feeds], tmp_path)
+
+
 def test_samples_give_plans_for_an_input_of_any_rank(tmp_path):
     model = model_of("g (float[] x) => (float[] y) { y = Relu(x) }")
     for port in (model.graph.input[0], model.graph.output[0]):

@@ -78,7 +78,7 @@ class Planner:
                 raise _needs_sample(f"{error} must be known") from None
             if any(_obstacles(stage, plan)) or stage.rest:
                 if is_needed:
-                    raise self._refusal(stage, plan)
+                    raise self._refusal(stage, plan, target)
             elif not any(_is_same(plan, earlier) for earlier in plans):
                 plans.append(plan)
         return plans
@@ -98,7 +98,7 @@ class Planner:
     def _program(self) -> Program:
         return Program(self._model.graph, self._declared, 1, plans=PlanCache(self._loaded.identity))
 
-    def _refusal(self, stage: Stage, plan: Plan) -> UnsupportedError:
+    def _refusal(self, stage: Stage, plan: Plan, target: Target) -> UnsupportedError:
         """What follows a shape that depends on data is compiled only once a run has reached it."""
         found, is_complete = dict.fromkeys(_obstacles(stage, plan)), stage.rest is None
         with suppress(OctavoError):
@@ -119,8 +119,8 @@ class Planner:
         if not self.samples and causes.keys() & {"If", "Loop"}:
             cure = f"if inputs decide the control flow, give samples (--inputs); or else {cure}"
         return UnsupportedError(
-            "the model cannot be exported, because these operators have no native code: "
-            f"{', '.join(listed) or 'the last ones'}{more}; {cure}"
+            f"the model cannot be exported for {target.name}, because these operators have no "
+            f"native code: {', '.join(listed) or 'the last ones'}{more}; {cure}"
         )
 
 

@@ -94,6 +94,7 @@ def _satisfy(guards: Callable[[], list[int]], sizes: dict[Key, int], free: Seque
         slopes = [(old, new - old) for old, new in zip(before, after, strict=True) if old < 0]
         moves = {-(old // slope) if slope > 0 else old // -slope for old, slope in slopes if slope}
         tried = [start, *(start + move for move in sorted(moves) if start + move > 0)]
+        tried += [2 * start, 4 * start]  # After a stride, one more may change nothing.
         shortfalls = [sum(max(-guard, 0) for guard in guards_with(keys, size)) for size in tried]
         sizes.update(dict.fromkeys(keys, tried[np.argmin(shortfalls)]))
 
