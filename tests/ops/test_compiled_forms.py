@@ -1,4 +1,4 @@
-"""Operators whose compiled form is not their definition's, against plain NumPy or ONNX Runtime."""
+"""Operators whose compiled form differs from their definition."""
 
 import numpy as np
 import pytest
@@ -107,3 +107,10 @@ def test_amounts_of_padding_may_be_data(mode):
             program.run(feeds)[0], net.unfused([y], feeds)[0], strict=True
         )
     assert len(list(program.compiled())) <= 6
+
+
+def test_float64_roots_and_roundings():
+    net, edges = Net(), [0.5, 1.5, 2.0**52 - 0.5, 2.0**53 + 2, 1e-320, 0, np.inf, np.nan]
+    x = net.input(np.outer([1, -1, 0.3], edges), "n")
+    results = [net.node(name, x) for name in ("Sqrt", "Floor", "Ceil", "Round")]
+    check(net, results, "elementwise", on=[HOST, "generic"])

@@ -88,6 +88,7 @@ _FLOAT32: dict[str, Callable[..., Vec]] = {
     "erf": math.erf,
     "reciprocal": lambda x: 1.0 / x,
 }
+_FLOAT64_TOO = ("floor", "ceil", "rint", "sqrt")
 _INTEGERS: dict[str, Callable[..., Vec]] = {
     "mod": _floored_remainder,
     "fmod": lambda x, y: wide_math.remainder(x, y) if x.dtype == F32 else x % y,
@@ -121,7 +122,7 @@ def obstacle(root: Expr, target: Target) -> str:
         elif expr.op in _INTEGERS:
             fine = expr.dtype.kind in "iu" or (expr.op, expr.dtype) == ("fmod", F32)
         elif expr.op in _FLOAT32:
-            fine = expr.dtype == F32
+            fine = expr.dtype == F32 or (expr.dtype == F64 and expr.op in _FLOAT64_TOO)
         elif expr.dtype.kind == "b":
             fine = expr.op == "cast" or expr.op in set(_ANY_TYPE) - {"add", "sub", "neg"}
         else:
