@@ -116,9 +116,9 @@ class Pointer:
         exact = (n for n in widths if isinstance(rest := count % n, int) and not rest)
         return self.b.spans(count, lanes=next(exact, widths[0]))
 
-    def prefetch(self, *, to_write: bool = False) -> None:
-        """Start reading this line into the second-level cache; any address is harmless."""
-        operands = [f"ptr {self.ir}", f"i32 {int(to_write)}", "i32 2", "i32 1"]
+    def prefetch(self, *, to_write: bool = False, level: int = 2) -> None:
+        """Start reading this line into the cache of this level; any address is harmless."""
+        operands = [f"ptr {self.ir}", f"i32 {int(to_write)}", f"i32 {4 - level}", "i32 1"]
         self.b.intrinsic("llvm.prefetch.p0", "void", operands)
 
     def acquire(self) -> Vec:

@@ -16,7 +16,7 @@ from octavo.jit.builder import Builder, Span
 from octavo.jit.indices import max_size, min_size, unravel
 from octavo.jit.math import fma
 from octavo.jit.memory import Pointer
-from octavo.jit.values import F32, I64, LANES, Index, Vec, zip_groups
+from octavo.jit.values import F32, I64, LANES, U8, Index, Vec, join, zip_groups
 from octavo.kernels.access import Access, StagedPointer, load_span
 from octavo.kernels.attention.microkernels import even_tiles
 from octavo.kernels.attention.operands import Operands, finite_peak, is_nan, reciprocal, weight
@@ -26,12 +26,11 @@ from octavo.runtime.kernel import Job, Kernel, Regions
 # Merging would cost more than splitting saves for fewer keys than this.
 _MIN_KEYS_TO_SPLIT = 256
 _MAX_SPLIT_KEYS = 512
-# A cache has usually left the processor's. Its prefetchers bring it back soonest as several long
-# streams, so a split is read as this many parts side by side. Prefetch instructions only slow that.
-_STREAMS = 4
-# A tile of scores is a key from each stream by up to three heads, each summed in eight lanes. On
-# AVX2 that is twelve accumulators, and seven loads for twelve multiply-adds.
-_TILE_HEADS, _DOT_LANES = 3, 8
+# A cache has usually left the processor's, whose own prefetchers fall behind on narrow rows.
+_PREFETCH_BYTES, _CACHE_LINE = 4096, 64
+# A tile of scores is four registers of keys by a few heads, and a product is summed in eight lanes.
+# On AVX2 that is twelve accumulators, and seven loads for twelve multiply-adds.
+_DOT_LANES = 8
 
 
 def split_count(keys: Index) -> Index:
@@ -91,7 +90,7 @@ def _head_tiles(b: Builder, group: Index) -> Iterator[tuple[Index, int]]:
     if not isinstance(group, int):
         yield from ((member, 1) for member in b.range(group))
     elif group:
-        yield from even_tiles(b, group, _TILE_HEADS)
+        yield from even_tiles(b, group, 4 if b.target.registers >= 32 else 3)
 
 
 class _Split:
@@ -117,10 +116,13 @@ class _Split:
         size = ceil_div(stop - first, split_count(stop - first) * LANES) * LANES
         self._start = first + number * size
         self._count = (stop - self._start).at_least(0).at_most(size)
-        self._stream_rows = ceil_div(self._count, LANES) * (LANES // _STREAMS)
         self._k, self._v = (
             Access(rows.at(image, kv_head, self._start), rows.strides[2:]) for rows in (x.k, x.v)
         )
+        # A thread's next task is usually the next split, or else the next head.
+        is_last = self._start + size >= stop
+        following = kv_head + b.index(is_last), is_last.select(first, self._start + size)
+        self._following_k = x.k.at(image, *following)
 
     def _head(self, member: Index) -> Index:
         return self._kv_head * self._x.group + member
@@ -137,10 +139,6 @@ class _Split:
     def _partial(self, member: Index) -> Pointer:
         return self._partials.at(self._image, self._head(member), self._query, self._number)
 
-    def _row(self, rows: Access, key: Index) -> Pointer:
-        """The streams hold whole vectors of keys. Past the end, they repeat the last key."""
-        return rows.at(min_size(self._count - 1, key))
-
     def load_queries(self) -> None:
         x = self._x
         for member in self._b.range(x.group):
@@ -149,27 +147,29 @@ class _Split:
                 row = x.scaled_query((q + part.start).load(LANES, part.count))
                 (self._query_row(member) + part.start).store(row)
 
+    def _prefetch(
+        self, rows: Access, following: Pointer, key: Index, count: int, depth: Index
+    ) -> None:
+        """Fetch `count` dense rows some way after `key`, or past their end what is read next."""
+        itemsize = rows.dtype.itemsize
+        ahead = key + self._count.at_most(_PREFETCH_BYTES // itemsize // max_size(1, depth))
+        places = rows.at(ahead), following + (ahead - self._count) * depth
+        first = Pointer.at((ahead < self._count).select(*(p.address for p in places)), U8)
+        for offset in self._b.range(0, count * depth * itemsize, 4 * _CACHE_LINE):
+            for line in range(4):
+                (first + offset + line * _CACHE_LINE).prefetch(level=1)
+
     def multiply_keys(self) -> None:
+        """Past the end, a tile repeats the last key."""
         b, x = self._b, self._x
-        for turn in b.range(self._stream_rows):
-            keys = [stream * self._stream_rows + turn for stream in range(_STREAMS)]
-            rows = [self._row(self._k, key) for key in keys]
+        size = 8 if b.target.registers >= 32 else 4
+        for key in b.range(0, self._count, size):
+            rows = [self._k.at(min_size(self._count - 1, key + i)) for i in range(size)]
+            self._prefetch(self._k, self._v.at(), key, size, x.depth)
             for member, heads in _head_tiles(b, x.group):
-                zeros = b.constant(0, F32, _DOT_LANES)
-                sums = [[b.variable(zeros) for _ in rows] for _ in range(heads)]
-                for part in b.spans(x.depth, lanes=_DOT_LANES):
-                    queries = [
-                        (self._query_row(member + i) + part.start).load(_DOT_LANES)
-                        for i in range(heads)
-                    ]
-                    for row, totals in zip(rows, zip(*sums, strict=True), strict=True):
-                        k = (row + part.start).load(_DOT_LANES, part.count).cast(F32)
-                        for q, total in zip(queries, totals, strict=True):
-                            total.value = fma(q, k, total.value)
-                for i, accumulators in enumerate(sums):
-                    products = _lane_sums([total.value for total in accumulators])
-                    for stream, key in enumerate(keys):
-                        self._score_row(member + i)[key] = products[stream]
+                queries = [self._query_row(member + i) for i in range(heads)]
+                for i, products in enumerate(_dot_products(b, queries, rows, x.depth)):
+                    (self._score_row(member + i) + key).store(products)
 
     def _along_keys(self, first: Pointer, stride: Index, span: Span) -> Vec:
         return load_span(first + self._start * stride, stride, span)
@@ -217,7 +217,8 @@ class _Split:
         whole and in order."""
         b, x = self._b, self._x
         self._sums.fill(b.constant(0, F32), x.group * round_up(x.value_depth, LANES))
-        for top in b.range(0, self._stream_rows, LANES // _STREAMS):
+        for top in b.range(0, self._count, LANES):
+            self._prefetch(self._v, self._following_k, top, LANES, x.value_depth)
             for member, heads in _head_tiles(b, x.group):
                 for columns in self._column_tiles(heads):
                     self._weigh_tile(top, [member + i for i in range(heads)], columns)
@@ -231,11 +232,9 @@ class _Split:
             ]
             for part in columns
         ]
-        for step in map(b.index, b.range(LANES)):
-            stream, turn = step & (_STREAMS - 1), step >> (_STREAMS.bit_length() - 1)
-            key = stream * self._stream_rows + top + turn
+        for key in b.range(top, self._count.at_most(top + LANES), nonempty=True):
             weights = [self._score_row(member)[key] for member in members]
-            values = self._row(self._v, key)
+            values = self._v.at(key)
             for part, totals in zip(columns, sums, strict=True):
                 v = (values + part.start).load(part.lanes, part.count).cast(F32)
                 for w, total in zip(weights, totals, strict=True):
@@ -266,12 +265,30 @@ class _Split:
                 (row + part.start).store(result, part.count)
 
 
+def _dot_products(
+    b: Builder, queries: Sequence[Pointer], keys: Sequence[Pointer], depth: Index
+) -> list[Vec]:
+    """Multiply each query by four keys, or by eight, of which two share a register."""
+    groups, together = [keys[i::4] for i in range(4)], len(keys) // 4
+    zeros = b.constant(0, F32, together * _DOT_LANES)
+    sums = [[b.variable(zeros) for _ in groups] for _ in queries]
+    for part in b.spans(depth, lanes=_DOT_LANES):
+        pieces = [join([(q + part.start).load(_DOT_LANES)] * together) for q in queries]
+        for rows, totals in zip(groups, zip(*sums, strict=True), strict=True):
+            k = join([(row + part.start).load(_DOT_LANES, part.count) for row in rows]).cast(F32)
+            for q, total in zip(pieces, totals, strict=True):
+                total.value = fma(q, k, total.value)
+    return [_lane_sums([total.value for total in totals]) for totals in sums]
+
+
 def _lane_sums(vectors: Sequence[Vec]) -> Vec:
-    """Return the sum of each of four vectors of eight lanes, by shuffles within 128 bits."""
+    """Sum the first eight lanes of each of four vectors, and then any next eight, mostly by
+    shuffles within 128 bits."""
     first, second = (Vec.__add__(*zip_groups(*vectors[i : i + 2])) for i in (0, 2))
     low, high = zip_groups(first.view(I64), second.view(I64))
     halves = low.view(F32) + high.view(F32)
-    return halves[:4] + halves[4:]
+    lanes = [lane for lane in range(halves.lanes) if not lane & 4]
+    return halves.shuffle(lanes) + halves.shuffle([lane + 4 for lane in lanes])
 
 
 @dataclass(frozen=True)
