@@ -1,6 +1,7 @@
 """Filters in the forms that no file stores. Each open makes them, so this imports no kernel."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -8,7 +9,8 @@ from octavo.dtypes.elements import Array
 from octavo.graph.dims import ceil_div, product
 from octavo.graph.nodes import TensorType, Value
 from octavo.jit.indices import planned
-from octavo.jit.values import I16, LANES, U8
+from octavo.jit.values import F32, I16, LANES, U8
+from octavo.kernels.conv.minimal_filtering import Filtering, nested_planes
 from octavo.kernels.gemm.layouts.float_panels import FloatPanels
 from octavo.ops.core.table import operator
 from octavo.runtime.huge_pages import weight_memory
@@ -54,6 +56,30 @@ def pack_winograd(
     return packed.reshape(side * side, *pairs.shape[1:], 2)
 
 
+def _planes_rule(filters: Value, *, paired: Sequence[bool], width: int) -> TensorType:
+    columns, channels, *taps = map(int, filters.shape)
+    terms = math.prod(Filtering(*axis).multiplications for axis in zip(taps, paired, strict=True))
+    return TensorType(F32, (ceil_div(columns, width), terms * channels * width))
+
+
+@operator("octavo.PackFloatWinograd", rule=_planes_rule)
+def pack_float_winograd(filters: Array, *, paired: Sequence[bool], width: int) -> Array:
+    """Transform filters that have two axes, in the layout of `FloatWinograd`."""
+    (columns, channels, *taps), tiles = filters.shape, ceil_div(len(filters), width)
+    planes = nested_planes(*(Filtering(*axis) for axis in zip(taps, paired, strict=True)))
+    panels = np.pad(filters, [(0, -columns % width), *[(0, 0)] * 3]) if columns % width else filters
+    panels = panels.reshape(tiles, width // LANES, LANES, channels, *taps)
+    by_tap = np.ascontiguousarray(panels.transpose(4, 5, 0, 1, 3, 2))
+    packed = aligned(by_tap[0, 0].nbytes * sum(map(len, planes))).view(F32).reshape(tiles, -1)
+    ends = np.cumsum([len(terms) * channels * width for terms in planes])
+    for terms, plane in zip(planes, np.split(packed, ends[:-1], axis=1), strict=True):
+        results = plane.reshape(tiles, -1, len(terms), channels, LANES).transpose(2, 0, 1, 3, 4)
+        for (down, across), result in zip(terms, results, strict=True):
+            factors = [y * x for y in down.taps.values() for x in across.taps.values()]
+            _combine([factors], [by_tap[i, j] for i in down.taps for j in across.taps], [result])
+    return packed
+
+
 def _taps_rule(filters: Value, zero_points: Value | None) -> TensorType:
     channels, *taps = filters.shape
     return TensorType(U8, (planned(FloatPanels(product(taps), channels).size),))
@@ -71,7 +97,9 @@ def pack_taps(filters: Array, zero_points: Array | None) -> Array:
     return packed
 
 
-def _combine(transform: Sequence[Sequence[int]], terms: Array, results: Array) -> None:
+def _combine(
+    transform: Sequence[Sequence[float]], terms: Iterable[Array], results: Iterable[Array]
+) -> None:
     """Multiply by a small matrix, without BLAS: its threads would take longer to start."""
     for factors, result in zip(transform, results, strict=True):
         (factor, term), *others = [pair for pair in zip(factors, terms, strict=True) if pair[0]]

@@ -83,7 +83,7 @@ class Subroutine(ABC):
     def emit(self, b: Builder, *arguments: Vec) -> None:
         """Emit the code. The `arguments` are those that differ from call to call."""
 
-    def bind(self, b: Builder) -> Callable[..., None]:
+    def bind(self, b: Builder) -> Callable[..., Vec]:
         """Store the run-time fields, and return a function that emits a call with them."""
         template, fields = split_arguments(self)
         words = b.stack(I64, len(fields))
@@ -91,9 +91,9 @@ class Subroutine(ABC):
             words[i] = field.address if isinstance(field, Pointer) else b.index(field)
         key = cache.key_of(repr(template), b.target)
 
-        def call(*arguments: Index) -> None:
+        def call(*arguments: Index) -> Vec:
             b.module.imports[key] = partial(_emit_subroutine, template, key, len(arguments))
-            b.call(cache.symbol(key), words.address, *arguments)
+            return b.call(cache.symbol(key), words.address, *arguments)
 
         return call
 
@@ -104,6 +104,11 @@ def even_tasks(items: Index, most: Index, threads: Index) -> Index:
     fewest = ceil_div(items, most)
     team = max_size(1, min_size(threads, 4 * fewest))
     return min_size(items, ceil_div(fewest, team) * team)
+
+
+def unknown(b: Builder, size: Index) -> Vec:
+    """Return a size that a subroutine will get at run time, and know nothing of."""
+    return Vec(b, b.index(size).ir, I64)
 
 
 def scratch_bytes(kernel: Kernel) -> Index:

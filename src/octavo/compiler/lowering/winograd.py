@@ -1,7 +1,8 @@
-"""Choose the Winograd kernel for a convolution, where it is exact and pays."""
+"""Choose one of Winograd's algorithms for a convolution, where it is as good and pays."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,25 +11,109 @@ import numpy as np
 from octavo.compiler.filters import centred
 from octavo.compiler.lowering.gemm import Draft
 from octavo.compiler.lowering.schedule import Schedule
-from octavo.graph.dims import product, typical
+from octavo.graph.dims import Index, product, round_up, typical
 from octavo.jit.values import LANES
 from octavo.kernels.access import Access
-from octavo.kernels.conv.winograd import FILTER_TRANSFORM, LIMIT, Winograd
+from octavo.kernels.conv.minimal_filtering import Filtering
+from octavo.kernels.conv.winograd_f32 import FloatWinograd, Patches
+from octavo.kernels.conv.winograd_i16 import FILTER_TRANSFORM, LIMIT, Winograd
+from octavo.kernels.gemm.im2col import WindowAxis
 from octavo.ops.core.build import as_value, call
-from octavo.runtime.staging import at_run_time, multiple_at_run_time
+from octavo.ops.onnx.tensor.movement import reshaped
+from octavo.runtime.kernel import Kernel
+from octavo.runtime.staging import RunTimeSize, at_run_time, multiple_at_run_time
 
 # Transformed filters are eight times as large. Past this many, they save little time for the
 # memory and the start-up that they take.
 _MOST_FILTERS = 128 * 128
 _FEWEST_CHANNELS, _FEWEST_PIXELS = 8, 100
+# Likewise for floats, whose code has a line for each term.
+_MOST_FLOATS, _MOST_TERMS, _FEWEST_PATCHES = 2**21, 64, 32
+# Transforming a value takes as long as this many multiply-adds.
+import os
+
+_TRANSFORM_COST = int(os.environ.get("TC", 5))
 _BOTH_WAYS = np.kron(FILTER_TRANSFORM, FILTER_TRANSFORM).astype(np.float32)
 
 
-def as_winograd(schedule: Schedule, direct: Draft) -> Winograd | None:
-    """Return a kernel that gives the same results as a GEMM, if there is a quicker one."""
+def as_winograd(schedule: Schedule, direct: Draft) -> Kernel | None:
+    """Return a kernel that is quicker than a GEMM, if there is one."""
+    if direct.batch != (1,):
+        return None
+    return (_float if direct.chain.anchor.op == "Conv" else _integer)(schedule, direct)
+
+
+def _float(schedule: Schedule, direct: Draft) -> FloatWinograd | None:
+    """The choice changes the rounding, so it depends on neither the target nor the threads."""
+    rows, w = direct.source, direct.chain.anchor.operands[1]
+    is_plain = w.is_constant and not direct.problem.narrow_weights
+    if not is_plain or len(rows.axes) not in (1, 2) or len(rows.shape) > len(rows.axes) + 1:
+        return None
+    # An image of one axis gets a second, and one that stands alone gets a batch.
+    axes = (WindowAxis(1, 1, 1, 1, 0), *rows.axes)[-2:]
+    shape: Any = _with_three_axes(rows.shape, len(rows.axes), 1)
+    strides = _with_three_axes(rows.source.strides[1:], len(rows.axes), 0)
+    down, across = (
+        Filtering(axis.kernel, axis.stride == 1 < axis.kernel and typical(size) > axis.dilation)
+        for axis, size in zip(axes, shape[1:], strict=True)
+    )
+    patches = Patches(
+        Access(rows.source.pointer, strides), shape, rows.channels, axes, (down, across)
+    )
+    if not _pays(patches, direct):
+        return None
+    filters, tile = (
+        reshaped(w, (*w.shape[:2], down.taps, across.taps)),
+        replace(direct.tile, coarse=True),
+    )
+    weights = call(
+        "octavo.PackFloatWinograd", filters, paired=(down.paired, across.paired), width=tile.width
+    )
+    shared: Any = tuple(
+        replace(
+            x,
+            size=at_run_time(x.size),
+            dilation=at_run_time(x.dilation),
+            pad=RunTimeSize(x.pad) if isinstance(x.pad, int) else x.pad,
+        )
+        for x in axes
+    )
+    patches = replace(
+        patches,
+        source=at_run_time(patches.source),
+        shape=at_run_time(shape),
+        channels=multiple_at_run_time(rows.channels, LANES),
+        axes=shared,
+    )
+    return FloatWinograd(
+        patches,
+        multiple_at_run_time(direct.section.n, LANES),
+        tile,
+        schedule.view(weights).address,
+        schedule.view(w).address,
+        at_run_time(direct.section.epilogue),
+    )
+
+
+def _with_three_axes(sizes: Sequence[Index], windowed: int, missing: int) -> tuple[Index, ...]:
+    """Put `missing` in for the images or the rows, if there are none."""
+    return (*(sizes[:-windowed] or [missing]), *[missing] * (2 - windowed), *sizes[-windowed:])
+
+
+def _pays(patches: Patches, direct: Draft) -> bool:
+    channels, columns, terms = typical(patches.channels), direct.problem.n, sum(patches.depths)
+    count = typical(product(patches.grid))
+    if terms > _MOST_TERMS or terms * channels * columns > _MOST_FLOATS or count < _FEWEST_PATCHES:
+        return False
+    channels, columns = round_up(channels, LANES), round_up(columns, LANES)
+    transforming = _TRANSFORM_COST * (terms * channels + len(patches.depths) * columns)
+    multiplying = terms * typical(patches.channels) * columns
+    return count * (multiplying + transforming) < direct.problem.m * direct.problem.k * columns
+
+
+def _integer(schedule: Schedule, direct: Draft) -> Winograd | None:
     node, patches = direct.chain.anchor, direct.source
-    suits = node.op == "ConvInteger" and direct.batch == (1,)
-    if not suits or not Winograd.supports(schedule.target, patches.axes):
+    if not Winograd.supports(schedule.target, patches.axes):
         return None
     (x, w), zero_points = node.operands[:2], node.input(3)
     if not w.is_constant or (zero_points and not zero_points.is_constant):

@@ -17,7 +17,7 @@ from octavo.kernels.access import Access
 from octavo.kernels.gemm.epilogue import Line
 from octavo.kernels.gemm.im2col import Im2col, Odometer, Window
 from octavo.kernels.gemm.microkernel import Block, Microkernel, Tile
-from octavo.runtime.kernel import Regions, Subroutine
+from octavo.runtime.kernel import Regions, Subroutine, unknown
 
 Scratch = tuple[tuple[str, Pointer], ...]
 
@@ -80,7 +80,7 @@ class MultiplyPanels(Subroutine):
         b, k = rows[0].b, source.k
         length: Index = 0
         if microkernel.is_indirect:
-            k, length = (_unknown(b, x) for x in (k, source.piece_length if source.in_place else k))
+            k, length = (unknown(b, x) for x in (k, source.piece_length if source.in_place else k))
         elif isinstance(k, Multiple):
             k = Multiple(k, 32)
         return cls(microkernel, tile, k, n, *rows, scratch, length)
@@ -107,11 +107,6 @@ def core_regions(microkernel: Microkernel, tile: Tile, source: Im2col, rows: Ind
         "addresses": (I64, pieces * (rows + tile.height) if microkernel.is_indirect else 0),
         **microkernel.regions(tile, rows, source.k),
     }
-
-
-def _unknown(b: Builder, size: Index) -> Vec:
-    """Return a size that a subroutine will get at run time, and know nothing of."""
-    return Vec(b, b.index(size).ir, I64)
 
 
 def list_lines(b: Builder, lines: Iterable[Line], condition: Vec) -> Vec:
