@@ -12,6 +12,8 @@ from __future__ import annotations
 
 import itertools
 import math
+
+_CACHED_WEIGHTS = 2**17
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -27,7 +29,7 @@ from octavo.kernels.access import Access, StagedPointer, emitted
 from octavo.kernels.conv.minimal_filtering import Combination, Filtering, nested_planes
 from octavo.kernels.gemm.core import MultiplyPanels, list_lines
 from octavo.kernels.gemm.epilogue import Epilogue, EpilogueEmitter
-from octavo.kernels.gemm.im2col import Im2col, Odometer, WindowAxis
+from octavo.kernels.gemm.im2col import Im2col, Odometer, Window, WindowAxis
 from octavo.kernels.gemm.microkernel import Block, Tile
 from octavo.kernels.gemm.microkernels.f32 import FloatMicrokernel
 from octavo.runtime.kernel import Job, Kernel, Regions, Subroutine, unknown
@@ -58,6 +60,15 @@ class Patches:
     def first_output(self, position: list[Vec]) -> list[Vec]:
         along = zip(position[1::2], position[2::2], self.axes, self.filterings, strict=True)
         return [group * (2 * x.dilation) + i if how.paired else group for group, i, x, how in along]
+
+    @property
+    def windows(self) -> Im2col:
+        """The patches as if they were a convolution's windows, which serves for prefetching."""
+        axes = tuple(
+            replace(axis, kernel=how.inputs, stride=axis.stride * how.outputs)
+            for axis, how in zip(self.axes, self.filterings, strict=True)
+        )
+        return Im2col(self.source, self.shape, self.channels, axes)
 
     @property
     def outputs(self) -> int:
@@ -120,6 +131,7 @@ class FloatWinograd(Kernel):
         patches, tile, scratch = self.patches, self.tile, job.scratch
         epilogue, size = EpilogueEmitter(b, self.epilogue), self._blocks()[1]
         tiles, transformed = ceil_div(self.columns, tile.width), b.variable(-1)
+        frontier = b.variable(0)
         sums, pixels = scratch["planes"], scratch["pixels"] + 1
         places = scratch["transformed"], scratch["padded"], scratch["pixels"]
         transform = TransformPatches(
@@ -131,9 +143,9 @@ class FloatWinograd(Kernel):
             count = min_size(b.index(size), product(patches.grid) - block * size)
             with b.when(transformed.value.differs(block)):
                 transformed.value = block
-                transform(block * size, count)
+                frontier.value = transform(block * size, count)
             listed = scratch["pixels"][0]
-            for plane in self._multiply_planes(b, scratch, column, count):
+            for plane in self._multiply_planes(b, scratch, column, count, frontier.value):
                 first, stop = (end * listed // len(patches.depths) for end in (plane, plane + 1))
                 for i in b.range(first, stop):
                     epilogue.prefetch([0], pixels[2 * i], column, tile.width)
@@ -153,7 +165,7 @@ class FloatWinograd(Kernel):
         epilogue.close()
 
     def _multiply_planes(
-        self, b: Builder, scratch: dict[str, Pointer], column: Vec, count: Vec
+        self, b: Builder, scratch: dict[str, Pointer], column: Vec, count: Vec, frontier: Vec
     ) -> Iterator[Index]:
         """Loop over the planes, giving each one's number before it is multiplied."""
         patches, tile, depths = self.patches, self.tile, self.patches.depths
@@ -161,6 +173,12 @@ class FloatWinograd(Kernel):
         ends.store(b.constant([0, *itertools.accumulate(depths)], I64))
         weights = emitted(self.weights) + column * (patches.channels * sum(depths))
         no_lines, zero = list_lines(b, (), count > 0), b.index(0)
+        # Few weights stay in the cache, and then the source is what to prefetch.
+        is_few = b.index(patches.channels * sum(depths) * self.columns) <= _CACHED_WEIGHTS
+        is_last = column + tile.width >= self.columns
+        per_term = (is_few & is_last).select(
+            count * patches.windows.bytes_per_row // sum(depths), 0
+        )
         for plane in b.range(len(depths)):
             yield plane
             start, k = (
@@ -179,7 +197,12 @@ class FloatWinograd(Kernel):
             rows = Im2col(Access(own["rows"]), (count,), k)
             n = Multiple(b.index(tile.width), LANES)
             core = MultiplyPanels.of(microkernel, tile, rows, n, (zero, count), tuple(own.items()))
-            core.bind(b)(0, no_lines)
+            core.bind(b)(
+                0,
+                no_lines,
+                frontier + ends[plane] * per_term,
+                (ends[plane + 1] - ends[plane]) * per_term,
+            )
 
     def _sum_plainly(
         self,
@@ -206,7 +229,8 @@ class FloatWinograd(Kernel):
 @dataclass(frozen=True)
 class TransformPatches(Subroutine):
     """Write a row of terms for each patch of a block. `pixels` gets the number of real outputs, and
-    for each its row in the output and where its sums will lie in the planes."""
+    for each its row in the output and where its sums will lie in the planes. Returns the address of
+    what the next block will read."""
 
     patches: Patches
     transformed: Pointer
@@ -231,6 +255,9 @@ class TransformPatches(Subroutine):
                 listed.value += b.index((row < height) & (column < width))
             cursor.advance()
         self.pixels[0] = listed.value
+        along = zip(patches.first_output(cursor.position), patches.filterings, strict=True)
+        following = [cursor.position[0], *(at // how.outputs for at, how in along)]
+        b.ret(Window(patches.windows, following).frontier().address)
 
     def _inputs(self, image: Vec, y: Vec, x: Vec) -> tuple[Pointer, list[Vec]]:
         """Return a patch's corner and its steps: in the source, or in a copy if it has padding."""

@@ -24,7 +24,8 @@ Scratch = tuple[tuple[str, Pointer], ...]
 
 @dataclass(frozen=True)
 class PackRows(Subroutine):
-    """Gather a block of rows and pack each tile. The last row repeats to fill the last tile."""
+    """Gather a block of rows and pack each tile. The last row repeats to fill the last tile.
+    Returns the address of what the next block will read."""
 
     source: Im2col
     microkernel: Microkernel
@@ -50,11 +51,14 @@ class PackRows(Subroutine):
                         block.note_piece(top + row, 0, staging)
                 cursor.advance(b.index(top + row + 1) < rows)
             microkernel.pack_tile(block, top, height)
+        last = [first_row + rows] if in_place else cursor.position
+        b.ret(Window(source, last).frontier().address)
 
 
 @dataclass(frozen=True)
 class MultiplyPanels(Subroutine):
-    """Multiply every tile of a packed block by the panels at one column."""
+    """Multiply every tile of a packed block by the panels at one column. The other arguments are
+    what to prefetch: the result of `list_lines`, and the address and size for `Block.upcoming`."""
 
     microkernel: Microkernel
     tile: Tile
@@ -86,9 +90,11 @@ class MultiplyPanels(Subroutine):
         return cls(microkernel, tile, k, n, *rows, scratch, length)
 
     def emit(self, b: Builder, *arguments: Vec) -> None:
-        column, lines = arguments
+        column, lines, address, size = arguments
         sizes = self.k, self.n, self.first_row, self.rows
-        block = Block(b, self.tile, *sizes, dict(self.scratch), piece_length=self.piece_length)
+        block = Block(
+            b, self.tile, *sizes, dict(self.scratch), None, self.piece_length, (address, size)
+        )
         multiply = self.microkernel.multiplier(block, column)
         for top in b.range(0, self.rows, self.tile.height, nonempty=True):
             _prefetch_rows(b, Pointer.at(lines, I64), top, self.tile.height)

@@ -23,7 +23,9 @@ from octavo.kernels.gemm.epilogue import Epilogue, EpilogueEmitter
 from octavo.kernels.gemm.im2col import Im2col
 from octavo.kernels.gemm.microkernel import Microkernel, Tile
 from octavo.runtime.kernel import Job, Kernel, Regions
+from octavo.runtime.plan import THREADS
 from octavo.runtime.staging import (
+    RunTimeSize,
     at_run_time,
     multiple_at_run_time,
     select_at_run_time,
@@ -31,6 +33,10 @@ from octavo.runtime.staging import (
 
 # A piece of a window that is shorter than this, in bytes, is not worth a loop of its own.
 _SHORTEST_PIECE = 32
+# A thread prefetches its next block if it has at least this many.
+import os
+
+_FEWEST_BLOCKS = int(os.environ.get("FB", 3))
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,8 @@ class Gemm(Kernel):
     # Each section's N as its microkernel gets it.
     compiled_n: tuple[Index, ...]
     blocking: Blocking
+    # How much of the source to prefetch for the next block.
+    upcoming_bytes: Index
 
     @classmethod
     def of(
@@ -73,6 +81,7 @@ class Gemm(Kernel):
         widths = tuple(section.n for section in sections)
         row_bytes = sections[0].microkernel.row_bytes(source.k)
         blocking = blocking_for(product(batch), source.m, widths, source.k, row_bytes, tile)
+        upcoming = _upcoming_bytes(source, blocking)
         in_place = _reads_in_place(target, source, sections[0].microkernel)
         unit = (LANES if source.axes else 1) if in_place else 32
         source = replace(
@@ -88,7 +97,7 @@ class Gemm(Kernel):
             Section(multiple_at_run_time(x.n, LANES), x.microkernel, at_run_time(x.epilogue))
             for x in sections
         )
-        return cls(at_run_time(batch), source, tile, shared, compiled_n, blocking)
+        return cls(at_run_time(batch), source, tile, shared, compiled_n, blocking, upcoming)
 
     def tasks(self) -> Index:
         return product(self.batch) * self.blocking.blocks * self.blocking.chunks
@@ -106,7 +115,7 @@ class Gemm(Kernel):
         tile, blocking, scratch = self.tile, self.blocking, tuple(job.scratch.items())
         epilogues = [EpilogueEmitter(b, section.epilogue) for section in self.sections]
         widths = [section.n for section in self.sections]
-        packed = b.variable(-1)
+        packed, frontier = b.variable(-1), b.variable(0)
         for task in job.tasks():
             block = task // blocking.chunks
             *batch, number = unravel(block, (*self.batch, blocking.blocks))
@@ -118,7 +127,7 @@ class Gemm(Kernel):
                 packed.value = block
                 source = replace(self.source, source=self.source.source.within(batch))
                 packer = microkernels[0].packing_for(matrices)
-                PackRows(source, packer, tile, scratch).bind(b)(first_row, rows)
+                frontier.value = PackRows(source, packer, tile, scratch).bind(b)(first_row, rows)
             for turn in b.range(len(matrices)):
                 microkernel, n = select_at_run_time(turn, matrices)
                 core = MultiplyPanels.of(
@@ -132,7 +141,10 @@ class Gemm(Kernel):
                         lines.value = self._lines(
                             b, epilogues[i], widths[i], batch, first_row, column
                         )
-                    multiply(column, lines.value)
+                    reach, step = tile.reach(widths[-1])
+                    is_last = (b.index(turn) >= len(widths) - 1) & (b.index(column + step) >= reach)
+                    upcoming = is_last.select(self.upcoming_bytes, 0)
+                    multiply(column, lines.value, frontier.value, upcoming)
                     for i in _on_turn(b, turn, len(epilogues)):
                         for place, span in tile.spans(b, widths[i], column, epilogues[i].lanes):
                             first: Pointer = job.scratch["accumulators"] + place
@@ -172,6 +184,15 @@ class Gemm(Kernel):
         starts = self.tile.starts(column, n)[:: width // LANES]
         lines = (line for start in starts for line in epilogue.lines(batch, row, start, width))
         return list_lines(b, lines, epilogue.starts_line(column) | (self.tile.vectors > 1))
+
+
+def _upcoming_bytes(source: Im2col, blocking: Blocking) -> Index:
+    """Nothing, if a thread's next block is unlikely to be the following one, or if the rows are
+    too far apart to fetch what lies between them."""
+    if typical(source.bytes_per_row) > 2 * typical(source.k) * source.source.dtype.itemsize:
+        return RunTimeSize(0)
+    is_long = min_size(1, blocking.blocks // (_FEWEST_BLOCKS * THREADS))
+    return is_long * blocking.block_rows * source.bytes_per_row
 
 
 def _reads_in_place(target: Target, source: Im2col, microkernel: Microkernel) -> bool:

@@ -189,7 +189,7 @@ class GroupedGemm(Kernel):
         (reach, step), whole = tile.reach(self.n), is_constant(self.n % LANES, 0)
         first, stop = (end * ceil_div(reach, step) // self._chunks for end in (part, part + 1))
         for column in b.range(first * step, stop * step, step):
-            multiply(column, no_lines)
+            multiply(column, no_lines, 0, 0)
             for row in b.range(rows, nonempty=True):
                 sums = job.scratch["accumulators"] + row * tile.width
                 output = self._row(self.output, order[row])

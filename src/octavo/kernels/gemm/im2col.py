@@ -34,7 +34,7 @@ class WindowAxis:
 
     @property
     def reach(self) -> int:
-        return (self.kernel - 1) * self.dilation + 1
+        return self.dilation * (self.kernel - 1) + 1
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,12 @@ class Im2col:
     def piece_length(self) -> Index:
         return self.channels * self.axes[-1].kernel if self.adjacent else self.channels
 
+    @property
+    def bytes_per_row(self) -> Index:
+        """How far a walk through the rows advances in the source, on average."""
+        step = self.source.strides[-1] * math.prod(axis.stride for axis in self.axes)
+        return step * self.source.dtype.itemsize
+
 
 class Odometer:
     """Walks through the consecutive positions of a shape without dividing."""
@@ -102,8 +108,8 @@ class Window:
         plain = len(position) - len(axes)
         self._corner = [x * s.stride - s.pad for x, s in zip(position[plain:], axes, strict=True)]
         self._first = rows.source.at(*position[:plain], *self._corner)
-        strides = rows.source.strides[len(rows.source.strides) - len(axes) :]
-        self._steps = [stride * s.dilation for stride, s in zip(strides, axes, strict=True)]
+        self._strides = rows.source.strides[len(rows.source.strides) - len(axes) :]
+        self._steps = [x * s.dilation for x, s in zip(self._strides, axes, strict=True)]
 
     def copy(self, row: Pointer, padding: Vec) -> None:
         """Copy the row, with `padding` for what lies outside the image."""
@@ -122,6 +128,19 @@ class Window:
                 self._copy_padded(spare, padding)
             for number, piece in self._pieces():
                 note(number, piece if whole else spare + self._rows.piece_length * number)
+
+    def frontier(self) -> Pointer:
+        """Return about where the data begins that the following rows will be the first to read."""
+        axes = self._rows.axes
+        if not axes:
+            return self._first
+        far = self._first + offset([axis.reach - 1 for axis in axes], self._strides)
+        if len(axes) == 1 or axes[-2].stride == 1:
+            return far
+        # Several lines of the image are new at once, so fetch those of the next line of outputs.
+        return (
+            far + self._strides[-2] + self._corner[-1] * self._strides[-1] * (axes[-2].stride - 1)
+        )
 
     def _pieces(self) -> Iterator[tuple[Index, Pointer]]:
         pieces = self._rows.pieces

@@ -14,7 +14,7 @@ from typing import ClassVar, Self, TypeAlias
 from octavo.dtypes.elements import Element
 from octavo.graph.dims import ceil_div, round_up
 from octavo.jit.builder import Builder, Span
-from octavo.jit.indices import is_constant, min_size
+from octavo.jit.indices import is_constant, max_size, min_size
 from octavo.jit.memory import Pointer, Variable
 from octavo.jit.targets.target import Target
 from octavo.jit.values import I32, I64, LANES, U8, Index, Vec
@@ -147,6 +147,8 @@ class Block:
     in_place: Access | None = None
     # For an indirect microkernel, how many activations lie together at each address.
     piece_length: Index = 0
+    # The address and size of the next block's source, if it is needed sooner than further weights.
+    upcoming: tuple[Vec, Vec] | None = None
 
     def note_piece(self, row: Index, number: Index, first: Pointer) -> None:
         """Tell an indirect microkernel where a piece of a row lies."""
@@ -315,8 +317,17 @@ class Prefetcher:
         lead = min_size(size, _LEAD_BYTES) if block.tile.apart and in_order else size
         streams = [x.view(U8) + lead for x in (panels if block.tile.apart else panels[-1:])]
         self._bytes = bytes_per_step * block.tile.vectors // len(streams)
-        self._pace = self._bytes // block.b.index(ceil_div(block.rows, block.tile.height)) + 1
-        self._streams = [block.b.variable(first.address) for first in streams]
+        addresses, total, shares = (
+            [x.address for x in streams],
+            block.b.index(self._bytes),
+            block.b.index(ceil_div(block.rows, block.tile.height)),
+        )
+        if block.upcoming and not block.tile.apart:
+            address, wanted = block.upcoming
+            addresses = [(wanted > 0).select(address, addresses[0])]
+            total = (wanted > 0).select(wanted * bytes_per_step // max_size(1, size), total)
+        self._pace = total // shares + 1
+        self._streams = [block.b.variable(address) for address in addresses]
 
     def step(self, height: int, steps: int = 1) -> None:
         self.stepper(height, steps)()
