@@ -169,3 +169,19 @@ class Variable:
         b = self._last.b
         self._last, self._block = self._last.paired(value)[1], b.block
         b.write(f"store {self._last.typed}, ptr {self._slot}")
+
+
+class InMemory:
+    """Stands in for a `Variable` for which there is no register."""
+
+    def __init__(self, place: Pointer, first: Vec) -> None:
+        self._place, self._lanes = place, first.lanes
+        place.store(first)
+
+    @property
+    def value(self) -> Vec:
+        return self._place.load(self._lanes)
+
+    @value.setter
+    def value(self, value: Vec) -> None:
+        self._place.store(value)

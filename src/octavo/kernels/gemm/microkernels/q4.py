@@ -10,7 +10,7 @@ from functools import partial
 from typing import Self
 
 from octavo.jit.math import ROUNDER, fma
-from octavo.jit.memory import Pointer
+from octavo.jit.memory import InMemory, Pointer
 from octavo.jit.targets.target import Target
 from octavo.jit.values import F32, I8, I16, I32, LANES, U8, Index, Vec
 from octavo.kernels.gemm.layouts.nibble_panels import NibblePanel, NibblePanels
@@ -152,7 +152,9 @@ class Q4Multiplier(ABC):
         self._segment = min(layout.block, _SEGMENT)
         self._panels = microkernel.packed_panels(block, column)
         firsts = [panel.first for panel in self._panels]  # A panel's scales come after its weights.
-        self._prefetcher = Prefetcher(block, firsts, layout.panel_bytes, 80, in_order=False)
+        prefetcher = Prefetcher(block, firsts, layout.panel_bytes, 80, in_order=False)
+        steps = self._segment // 8
+        self._prefetch = {x: prefetcher.stepper(x, steps) for x in block.tile.heights}
         b, k = block.b, layout.blocks * layout.block
         self._whole = layout.bits == 8 and self.takes_whole_bytes()
         self._planes = 1 if self._whole else microkernel.planes
@@ -194,9 +196,15 @@ class Q4Multiplier(ABC):
         block, b, layout, panels = self.block, self.block.b, self._microkernel.blocks, self._panels
         places = list(itertools.product(range(height), range(len(panels))))
         first = block.accumulators(top)
-        sums = {(r, i): first + (r * block.tile.width + i * LANES) for r, i in places}
-        for total in sums.values():
-            total.store(b.constant(0, F32, LANES))
+        # The float sums stay in registers if those have room beside the integer ones.
+        in_registers, zeros = (
+            2 * len(places) <= b.target.registers * 3 // 4,
+            b.constant(0, F32, LANES),
+        )
+        homes = {(r, i): first + (r * block.tile.width + i * LANES) for r, i in places}
+        sums = {
+            at: b.variable(zeros) if in_registers else InMemory(homes[at], zeros) for at in places
+        }
         for number in b.range(layout.blocks):
             entry = self._microkernel.entry(block, top, number)
             tails = [entry + (row * (layout.block + 8) + layout.block) for row in range(height)]
@@ -211,7 +219,9 @@ class Q4Multiplier(ABC):
             for (row, i), total in sums.items():
                 exact = self.last_value(accumulators[row][i].value, terms[row][i])
                 factor = tails[row].view(F32)[0] * scales[i]
-                total.store(fma(self.as_float(exact), factor, total.load(LANES)))
+                total.value = fma(self.as_float(exact), factor, total.value)
+        for at in places if in_registers else ():
+            homes[at].store(sums[at].value)
 
     def add_products(
         self,
@@ -227,7 +237,7 @@ class Q4Multiplier(ABC):
         height, pitch = len(accumulators), self._microkernel.blocks.block + 8
         is_short = height <= self.block.tile.short
         later = (range if unrolled or is_short else self.block.b.range)(4, self._segment, 4)
-        self._prefetcher.step(height, self._segment // 8)
+        self._prefetch[height]()
         # The first step stands apart, so that nothing is added to zero.
         accumulate(
             itertools.chain([0], later),
@@ -258,6 +268,12 @@ class Q4DotMicrokernel(Q4Microkernel):
     @classmethod
     def supports(cls, target: Target, problem: Problem) -> bool:
         return target.has_dot and super().supports(target, problem)
+
+    @classmethod
+    def tile(cls, target: Target, n: Index) -> Tile:
+        """With many registers, half of the tile's share goes to its float sums."""
+        tile = super().tile(target, n)
+        return Tile(height=6, vectors=2) if target.registers >= 32 and tile.vectors > 1 else tile
 
     def multiplier(self, block: Block, column: Index) -> Callable[[Index, int], None]:
         return DotMultiplier(self, block, column).multiply
