@@ -30,9 +30,8 @@ _FEWEST_CHANNELS, _FEWEST_PIXELS = 8, 100
 # Likewise for floats, whose code has a line for each term.
 _MOST_FLOATS, _MOST_TERMS, _FEWEST_PATCHES = 2**21, 64, 32
 # Transforming a value takes as long as this many multiply-adds.
-import os
 
-_TRANSFORM_COST = int(os.environ.get("TC", 5))
+_TRANSFORM_COST = 6
 _BOTH_WAYS = np.kron(FILTER_TRANSFORM, FILTER_TRANSFORM).astype(np.float32)
 
 

@@ -1,5 +1,7 @@
 """The rewrites, in order. Afterwards each node is one step, or only a view of another's result."""
 
+from functools import partial
+
 from octavo.compiler.passes.attention import fuse_attention
 from octavo.compiler.passes.block_products import multiply_blocks
 from octavo.compiler.passes.canonical import canonicalize
@@ -21,6 +23,7 @@ from octavo.compiler.passes.quantized_movement import move_in_integers
 from octavo.compiler.passes.row_results import join_row_maps
 from octavo.compiler.passes.row_zero_points import absorb_row_zero_points
 from octavo.compiler.passes.separable_pools import pool_by_axes
+from octavo.compiler.passes.signedness import match_signedness
 from octavo.compiler.passes.tables import Tables
 from octavo.compiler.passes.wide_integers import divide_magnitudes, multiply_by_rows
 from octavo.compiler.rewriting import eliminate_common_subexpressions, rewrite
@@ -54,6 +57,7 @@ def optimize(graph: Graph, target: Target) -> dict[str, str]:
     while rewrite(graph, canonicalize):
         pass
     rewrite(graph, slice_before_products)
+    rewrite(graph, partial(match_signedness, target))
     eliminate_common_subexpressions(graph)
     rewrite(graph, Tables().rule)
     rewrite(graph, LateReshapes().rule)

@@ -97,6 +97,10 @@ def _check_stage(
         previous = number
         for stored in origins.stored[number]:
             got, summary = read(stored.tensor), steps[number].summary
+            if stored.is_flipped:
+                got = (got.view(np.uint8) ^ 128).view(
+                    np.int8 if got.dtype == np.uint8 else np.uint8
+                )
             if _has_one_result(stored, known, origins.given):
                 compared = _compare(got, stored, known)
                 yield Agreement(stored.value.name, summary.name, summary.kind, got.size, *compared)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from octavo.compiler.passes.signedness import FLIPPED
 from octavo.engine.program import Variant
 from octavo.graph.copying import bodies_of, captures_of
 from octavo.graph.nodes import Node, Value, topological_order
@@ -17,6 +18,7 @@ class Stored(NamedTuple):
     value: Value
     tensor: Tensor
     nodes: list[Node]
+    is_flipped: bool
 
 
 class Origins:
@@ -39,8 +41,9 @@ class Origins:
         for step in variant.executor.plan.steps:
             self.stored.append([])
             for name, tensor in step.summary.results:
-                if value := self._named.get(name):
-                    self.stored[-1].append(Stored(value, tensor, topological_order([value], known)))
+                if value := self._named.get(name) or self._named.get(name.removesuffix(FLIPPED)):
+                    nodes = topological_order([value], known)
+                    self.stored[-1].append(Stored(value, tensor, nodes, name != value.name))
                     known.add(value)
 
     def _add(self, outputs: Sequence[Value], own: dict[Value, Value]) -> list[Value]:

@@ -12,9 +12,6 @@ from __future__ import annotations
 
 import itertools
 import math
-
-_CACHED_WEIGHTS = 2**17
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -34,7 +31,10 @@ from octavo.kernels.gemm.microkernel import Block, Tile
 from octavo.kernels.gemm.microkernels.f32 import FloatMicrokernel
 from octavo.runtime.kernel import Job, Kernel, Regions, Subroutine, unknown
 
-_BLOCK_PATCHES = int(os.environ.get("BP", 48))
+# Enough patches to spread the reading of weights over, and few enough to stay in the cache.
+_BLOCK_PATCHES = 48
+# This many weights stay in the second-level cache from one block to the next.
+_CACHED_WEIGHTS = 2**17
 
 
 @dataclass(frozen=True)

@@ -34,9 +34,8 @@ from octavo.runtime.staging import (
 # A piece of a window that is shorter than this, in bytes, is not worth a loop of its own.
 _SHORTEST_PIECE = 32
 # A thread prefetches its next block if it has at least this many.
-import os
 
-_FEWEST_BLOCKS = int(os.environ.get("FB", 3))
+_FEWEST_BLOCKS = 3
 
 
 @dataclass(frozen=True)
