@@ -70,7 +70,7 @@ def pack_float_winograd(filters: Array, *, paired: Sequence[bool], width: int) -
     panels = np.pad(filters, [(0, -columns % width), *[(0, 0)] * 3]) if columns % width else filters
     panels = panels.reshape(tiles, width // LANES, LANES, channels, *taps)
     by_tap = np.ascontiguousarray(panels.transpose(4, 5, 0, 1, 3, 2))
-    packed = aligned(by_tap[0, 0].nbytes * sum(map(len, planes))).view(F32).reshape(tiles, -1)
+    packed = weight_memory(by_tap[0, 0].nbytes * sum(map(len, planes))).view(F32).reshape(tiles, -1)
     ends = np.cumsum([len(terms) * channels * width for terms in planes])
     for terms, plane in zip(planes, np.split(packed, ends[:-1], axis=1), strict=True):
         results = plane.reshape(tiles, -1, len(terms), channels, LANES).transpose(2, 0, 1, 3, 4)

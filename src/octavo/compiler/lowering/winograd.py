@@ -11,7 +11,7 @@ import numpy as np
 from octavo.compiler.filters import centred
 from octavo.compiler.lowering.gemm import Draft
 from octavo.compiler.lowering.schedule import Schedule
-from octavo.graph.dims import Index, product, round_up, typical
+from octavo.graph.dims import Index, ceil_div, product, round_up, typical
 from octavo.jit.values import LANES
 from octavo.kernels.access import Access
 from octavo.kernels.conv.minimal_filtering import Filtering
@@ -49,7 +49,7 @@ def _float(schedule: Schedule, direct: Draft) -> FloatWinograd | None:
     if not is_plain or len(rows.axes) not in (1, 2) or len(rows.shape) > len(rows.axes) + 1:
         return None
     # An image of one axis gets a second, and one that stands alone gets a batch.
-    axes = (WindowAxis(1, 1, 1, 1, 0), *rows.axes)[-2:]
+    axes: Any = (WindowAxis(1, 1, 1, 1, 0), *rows.axes)[-2:]
     shape: Any = _with_three_axes(rows.shape, len(rows.axes), 1)
     strides = _with_three_axes(rows.source.strides[1:], len(rows.axes), 0)
     down, across = (
@@ -68,6 +68,7 @@ def _float(schedule: Schedule, direct: Draft) -> FloatWinograd | None:
     weights = call(
         "octavo.PackFloatWinograd", filters, paired=(down.paired, across.paired), width=tile.width
     )
+    blocks = patches.blocks(ceil_div(direct.section.n, tile.width))
     shared: Any = tuple(
         replace(
             x,
@@ -91,6 +92,7 @@ def _float(schedule: Schedule, direct: Draft) -> FloatWinograd | None:
         schedule.view(weights).address,
         schedule.view(w).address,
         at_run_time(direct.section.epilogue),
+        RunTimeSize(blocks) if isinstance(blocks, int) else blocks,
     )
 
 

@@ -15,6 +15,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import cast
 
 from octavo.graph.dims import ceil_div, product
 from octavo.jit.builder import Builder
@@ -29,12 +30,15 @@ from octavo.kernels.gemm.epilogue import Epilogue, EpilogueEmitter
 from octavo.kernels.gemm.im2col import Im2col, Odometer, Window, WindowAxis
 from octavo.kernels.gemm.microkernel import Block, Tile
 from octavo.kernels.gemm.microkernels.f32 import FloatMicrokernel
-from octavo.runtime.kernel import Job, Kernel, Regions, Subroutine, unknown
+from octavo.runtime.kernel import Job, Kernel, Regions, Subroutine, even_tasks, unknown
+from octavo.runtime.plan import THREADS
 
 # Enough patches to spread the reading of weights over, and few enough to stay in the cache.
 _BLOCK_PATCHES = 48
 # This many weights stay in the second-level cache from one block to the next.
 _CACHED_WEIGHTS = 2**17
+# Threads that share a block each transform it, which is little beside this many tiles of columns.
+_TILES_FOR_SHARING = 2
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,11 @@ class Patches:
         """How many terms each plane has. Its K is that many times the channels."""
         return [len(terms) for terms in nested_planes(*self.filterings)]
 
+    def blocks(self, tiles: Index) -> Index:
+        """Return how many blocks to make, so that their tasks come out even among the threads."""
+        sharing = max_size(1, THREADS // max_size(1, tiles // _TILES_FOR_SHARING))
+        return even_tasks(product(self.grid), _BLOCK_PATCHES, sharing)
+
     @property
     def pitch(self) -> Index:
         """The floats from one transformed patch to the next, an odd number of cache lines."""
@@ -96,17 +105,10 @@ class FloatWinograd(Kernel):
     weights: StagedPointer
     filters: StagedPointer
     epilogue: Epilogue
-
-    def _blocks(self) -> tuple[Index, Index]:
-        """Return an even number of blocks, unless there is only one, and the patches in each."""
-        count = product(self.patches.grid)
-        fewest = max_size(1, ceil_div(count, _BLOCK_PATCHES))
-        blocks = min_size(ceil_div(fewest, 2) * 2, 2 * fewest - 1)
-        size = max_size(1, ceil_div(count, 2 * blocks)) * 2
-        return ceil_div(count, size), size
+    blocks: Index
 
     def tasks(self) -> Index:
-        return self._blocks()[0] * ceil_div(self.columns, self.tile.width)
+        return self.blocks * ceil_div(self.columns, self.tile.width)
 
     def cycles(self) -> Index:
         patches = self.patches
@@ -129,7 +131,7 @@ class FloatWinograd(Kernel):
 
     def emit(self, b: Builder, job: Job) -> None:
         patches, tile, scratch = self.patches, self.tile, job.scratch
-        epilogue, size = EpilogueEmitter(b, self.epilogue), self._blocks()[1]
+        epilogue, total = EpilogueEmitter(b, self.epilogue), product(patches.grid)
         tiles, transformed = ceil_div(self.columns, tile.width), b.variable(-1)
         frontier = b.variable(0)
         sums, pixels = scratch["planes"], scratch["pixels"] + 1
@@ -140,10 +142,11 @@ class FloatWinograd(Kernel):
         combine = CombinePlanes(patches.filterings, sums, unknown(b, self._plane_size)).bind(b)
         for task in job.tasks():
             block, column = task // tiles, task % tiles * tile.width
-            count = min_size(b.index(size), product(patches.grid) - block * size)
+            start = block * total // self.blocks
+            count = (block + 1) * total // self.blocks - start
             with b.when(transformed.value.differs(block)):
                 transformed.value = block
-                frontier.value = transform(block * size, count)
+                frontier.value = transform(start, count)
             listed = scratch["pixels"][0]
             for plane in self._multiply_planes(b, scratch, column, count, frontier.value):
                 first, stop = (end * listed // len(patches.depths) for end in (plane, plane + 1))
@@ -214,7 +217,8 @@ class FloatWinograd(Kernel):
     ) -> None:
         patches, stop = self.patches, min_size(column + self.tile.width, self.columns)
         down, across = (
-            WindowAxis(*(unknown(b, size) for size in vars(axis).values())) for axis in patches.axes
+            replace(axis, **{name: cast(int, unknown(b, x)) for name, x in vars(axis).items()})
+            for axis in patches.axes
         )
         source = replace(
             patches.source, strides=tuple(unknown(b, x) for x in patches.source.strides)

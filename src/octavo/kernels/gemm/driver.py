@@ -191,7 +191,8 @@ def _upcoming_bytes(source: Im2col, blocking: Blocking) -> Index:
     if typical(source.bytes_per_row) > 2 * typical(source.k) * source.source.dtype.itemsize:
         return RunTimeSize(0)
     is_long = min_size(1, blocking.blocks // (_FEWEST_BLOCKS * THREADS))
-    return is_long * blocking.block_rows * source.bytes_per_row
+    size = is_long * blocking.block_rows * source.bytes_per_row
+    return RunTimeSize(size) if isinstance(size, int) else size
 
 
 def _reads_in_place(target: Target, source: Im2col, microkernel: Microkernel) -> bool:
