@@ -299,8 +299,9 @@ PLAIN: dict[str, Callable[[Any, Any, Any], Any]] = {
 
 
 def plain(threads: int) -> Rows:
-    yield ["uint32, µs: Octavo / NumPy", *SIZES]
-    arrays = [rng.integers(1, size, (2, size), np.uint32) for size in SIZES.values()]
+    labels = ("1 K", "1 M")
+    yield ["uint32, µs: Octavo / NumPy", *labels]
+    arrays = [rng.integers(1, SIZES[label], (2, SIZES[label]), np.uint32) for label in labels]
     for name, use in PLAIN.items():
         row = [f"`{name}`"]
         for a, b in arrays:
