@@ -32,6 +32,7 @@ test-libraries: $(LIBRARIES)/.ready
 
 # Exported libraries under valgrind, QEMU and Wine. docs/export.md lists Debian's packages for them.
 test-export: $(VENV)/.test
+	mkdir -p build
 	WINEPREFIX=$(abspath build/wine) $(BIN)/pytest -m toolchain tests/export/test_c.py $(ARGS)
 
 # The exported C# sources. Unless DOTNET_ROOT names an SDK, micromamba installs one.

@@ -38,7 +38,7 @@ def folder(tmp_path_factory):
 
 def run(project, folder):
     command = [Path(os.environ["DOTNET_ROOT"], "dotnet"), "run", "--project", project, *OPTIONS]
-    command.append("-p:TreatWarningsAsErrors=true")
+    command += ["-p:TreatWarningsAsErrors=true", "-p:LangVersion=12"]
     environment = os.environ | ENVIRONMENT
     result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
