@@ -19,8 +19,9 @@ from benchmarks.libraries.jobs import JOBS
 
 # The most relative RMS error in an answer of numbers. Any other answer must be equal.
 _TOLERANCE = 1e-3
-# Kokoro sums its phases over a whole clip in float32, and takes angles where they wrap.
-_TOLERANCES = {"kokoro-onnx": 0.05}
+# Kokoro takes angles where they wrap, so rounding changes its samples: by 40% between two of ONNX
+# Runtime's own optimization levels.
+_TOLERANCES = {"kokoro-onnx": 0.1}
 
 
 class Result(NamedTuple):

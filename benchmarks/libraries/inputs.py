@@ -55,5 +55,5 @@ def speech(folder: Path) -> np.ndarray:
 
 
 def loudness(wave: np.ndarray) -> np.ndarray:
-    """Return the RMS of each 2,048 samples. Unlike the samples, it does not depend on phase."""
-    return wave[: wave.size // 2048 * 2048].reshape(-1, 2048).std(axis=1)
+    """Return the level of each 2,048 samples, in decibels down to -60."""
+    return 20 * np.log10(wave[: wave.size // 2048 * 2048].reshape(-1, 2048).std(axis=1) + 1e-3)
