@@ -199,6 +199,8 @@ def image_layers(channels: int) -> dict[str, tuple[Callable[..., Any], Callable[
         "adaptive_avg_pool2d, 1": alike("adaptive_avg_pool2d", 1),
         "adaptive_avg_pool2d, 8": alike("adaptive_avg_pool2d", 8),
         "adaptive_avg_pool2d, 7": alike("adaptive_avg_pool2d", 7),
+        "avg_pool2d, 2": alike("avg_pool2d", 2),
+        "max_pool2d, 3, stride 2": alike("max_pool2d", 3, 2, 1, moves=True),
         "channel_shuffle, 2": alike("channel_shuffle", 2, moves=True),
         "leaky_relu": alike("leaky_relu", 0.1),
         "hardswish": (

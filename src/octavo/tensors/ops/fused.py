@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from octavo.dtypes.dtype import float32
-from octavo.dtypes.elements import Array
+import numpy as np
+
+from octavo.dtypes.dtype import DTYPES, float32
+from octavo.dtypes.elements import Array, Element
 from octavo.dtypes.quantization import Shape
 from octavo.graph.nodes import Value, untyped
-from octavo.tensors.core.codec import dequantizing, quantizing
-from octavo.tensors.core.programs import inverse, memory_order, run
+from octavo.tensors.core.codec import FLOAT32, dequantizing, quantizing
+from octavo.tensors.core.programs import Plan, cached_plans, inverse, memory_order, plan
 from octavo.tensors.core.tensor import Tensor, elements_of, make, stored
 from octavo.tensors.ops.dispatch import Function, Output, on_real_values
 from octavo.tensors.quantization.quantize import dequantize
@@ -78,10 +80,24 @@ def in_one_pass(operator: str, plain: Function, a: Any, b: Any, *, output: Outpu
     if not (has_one_scale(a) and has_one_scale(b) and a.shape == b.shape and a.size):
         return on_real_values(plain, a, b)
     first, second = elements_of(a), elements_of(b)
-    order = memory_order(first)
-    first, second = first.transpose(order), second.transpose(order)
-    arrays = [first.ravel(), a._quantization.scales, a._quantization.zero_points]
-    arrays += second.ravel(), b._quantization.scales, b._quantization.zero_points
-    dtype = output and output.dtype.name
-    flat = run(_binary_graph, *arrays, *output_inputs(output), operator=operator, dtype=dtype)
-    return as_result(flat.reshape(first.shape).transpose(inverse(order)), output)
+    first, order = in_memory_order(first)
+    x, y = a._quantization, b._quantization
+    types = first.dtype, x.zero_points.dtype, second.dtype, y.zero_points.dtype
+    dtype = output.dtype if output else float32
+    result = np.empty(first.shape, dtype.working)
+    second = second.transpose(order) if order else second
+    arrays = [first, x.scales, x.zero_points, second, y.scales, y.zero_points]
+    binary = _binary_plan(operator, first.size, types, dtype.name)
+    binary.launch([*arrays, *output_inputs(output), result])
+    return as_result(result.transpose(inverse(order)) if order else result, output)
+
+
+@cached_plans
+def _binary_plan(operator: str, size: int, types: tuple[Element, ...], dtype: str) -> Plan:
+    """`types` are those of each operand's integers and zero point."""
+    number, target = (FLOAT32, ()), DTYPES[dtype]
+    a, a_zero_point, b, b_zero_point = types
+    inputs = [(a, (size,)), number, (a_zero_point, ()), (b, (size,)), number, (b_zero_point, ())]
+    inputs += [number, (target.working, ())] * target.is_quantized
+    attributes = ("operator", operator), ("dtype", dtype if target.is_quantized else None)
+    return plan(_binary_graph, attributes, tuple(inputs))

@@ -25,6 +25,8 @@ CASES = [
     ("adaptive_max_pool2d", ((4, None),), {}),
     ("adaptive_max_pool2d", (1,), {}),
     ("avg_pool2d", (3, 2, 1), {}),
+    ("avg_pool2d", ((2, 3), (3, 2)), {}),
+    ("max_pool2d", (3,), {"stride": 2, "padding": 1}),
     ("leaky_relu", (0.2,), {}),
     ("hardswish", (), {}),
     ("channel_shuffle", (4,), {}),
@@ -174,3 +176,12 @@ def test_a_wide_transposed_convolution_that_doubles_its_images(kernel, padding, 
     result = oc.conv_transpose2d(x, *arguments, scale=0.03, zero_point=100)
     assert result.shape == (2, 33, 6, 14)
     assert_within_a_step(result, expected, 0.03, 100)
+
+
+@pytest.mark.parametrize("scheme", ["tensor", "first axis"])
+def test_repeated_maxima_keep_their_parameters(scheme):
+    x, real = random_quantized(np.random.default_rng(0), oc.qint8, scheme, (2, 3, 4, 6))
+    for name in ("max_pool2d", "adaptive_max_pool2d") * 2:
+        result = getattr(oc, name)(x, 2)
+        assert (result.dtype, result.qscheme()) == (oc.qint8, x.qscheme())
+        assert np.array_equal(result.numpy(), in_torch(name, real, (2,), {}))

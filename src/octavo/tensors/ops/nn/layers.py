@@ -60,7 +60,7 @@ class Kind(Enum):
     ELEMENTWISE = auto()
     # It takes bytes with their zero point as its last input, and the scale is applied afterwards.
     LINEAR = auto()
-    # It only moves elements, so the integers move and keep their parameters.
+    # It only moves or selects elements, so the integers move and keep their parameters.
     MOVEMENT = auto()
 
 
@@ -251,12 +251,23 @@ def layer(operator: str = "") -> Callable[[Callable[..., Layer]], Function]:
             return _computed(describe(x, *arguments, **options), x, output)
 
         declared = declare(describe, operator, compute, compute, fuses_output=True)
+        general = published(describe, lambda *given, **options: dispatch(declared, given, options))
+        return repeated(describe)(general)
+
+    return register
+
+
+def repeated(describe: Callable[..., Layer | None]) -> Callable[[Function], Function]:
+    """Let a call that is like an earlier one run the described layer, which must give what the
+    operation does. Calls that are described as None always take the general way."""
+
+    def extend(general: Function) -> Function:
         calls: dict[Hashable, _Prepared] = {}
         on_new_threads.append(calls.clear)
 
         def call(x: Any, *arguments: Any, **options: Any) -> Tensor:
             if type(x) is not Tensor or x._dtype.bits < 8:
-                return dispatch(declared, (x, *arguments), options)
+                return general(x, *arguments, **options)
             data, parameters, values = x._data, x._quantization, (*arguments, *options.values())
             scheme = parameters and (
                 parameters.axis,
@@ -275,8 +286,8 @@ def layer(operator: str = "") -> Callable[[Callable[..., Layer]], Function]:
                 if prepared := calls.get(key):
                     return prepared(x, values)
             except REFUSALS:  # An argument has no hash, or the general way explains what is wrong.
-                return dispatch(declared, (x, *arguments), options)
-            result = dispatch(declared, (x, *arguments), dict(options))
+                return general(x, *arguments, **options)
+            result = general(x, *arguments, **options)
             requested = {name: options.pop(name, None) for name in OUTPUT_OPTIONS}
             output = None
             if parameters and result._quantization and requested["scale"] is not None:
@@ -285,10 +296,11 @@ def layer(operator: str = "") -> Callable[[Callable[..., Layer]], Function]:
                 return result
             if len(calls) >= _CALLS_KEPT:
                 calls.clear()
-            if prepared := _repeatable(describe(x, *arguments, **options), x, output, values):
+            described = describe(x, *arguments, **options)
+            if described and (prepared := _repeatable(described, x, output, values)):
                 calls[key] = prepared
             return result
 
-        return published(describe, call)
+        return published(general, call)
 
-    return register
+    return extend

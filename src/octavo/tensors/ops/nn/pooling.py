@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from functools import lru_cache
+from operator import le
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,7 @@ from octavo.tensors.core.tensor import Tensor, elements_of, stored, wrap
 from octavo.tensors.ops.array_functions import computed
 from octavo.tensors.ops.dispatch import Function, on_real_values
 from octavo.tensors.ops.nn.images import pair, require_images
-from octavo.tensors.ops.nn.layers import Kind, Layer, layer, on_array
+from octavo.tensors.ops.nn.layers import Kind, Layer, layer, on_array, repeated
 
 __all__ = ["adaptive_avg_pool2d", "adaptive_max_pool2d", "avg_pool2d", "max_pool2d"]
 
@@ -26,7 +28,8 @@ _CHANNELS = (1,)
 
 def _pool(name: str, kernel: Shape, strides: Shape, **attributes: Any) -> Layer:
     window = (("name", name), ("kernel_shape", kernel), ("strides", strides), *attributes.items())
-    return Layer(one_operator, window, (), _CHANNELS)
+    kind = Kind.MOVEMENT if name == "MaxPool" else Kind.GENERAL
+    return Layer(one_operator, window, (), _CHANNELS, kind)
 
 
 def _window(
@@ -55,6 +58,22 @@ def _maxima(pool: Layer, x: Array) -> Array:
     return lookup("MaxPool").function(x, **dict(pool.attributes[1:]))[0]  # Exact for any integers.
 
 
+def _max_window(
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> Layer:
+    dilations = pair(dilation, "dilation")
+    return _window("MaxPool", kernel_size, stride, padding, ceil_mode, dilations=dilations)
+
+
+def _has_max_kernel(x: Tensor) -> bool:
+    return name_of(x._data.dtype) in ("uint8", "int8", "float32")
+
+
+@repeated(lambda x, *rest, **named: _max_window(*rest, **named) if _has_max_kernel(x) else None)
 @computed("MaxPool", _pool_integers)
 def max_pool2d(
     x: Array,
@@ -66,10 +85,7 @@ def max_pool2d(
 ) -> Array:
     """Return the largest element of each window."""
     require_images(x.shape)
-    dilations = pair(dilation, "dilation")
-    return _maxima(
-        _window("MaxPool", kernel_size, stride, padding, ceil_mode, dilations=dilations), x
-    )
+    return _maxima(_max_window(kernel_size, stride, padding, dilation, ceil_mode), x)
 
 
 @layer("AveragePool")
@@ -84,9 +100,23 @@ def avg_pool2d(
     """Return the mean of each window."""
     require_images(x._data.shape)
     counted = int(count_include_pad)
-    return _window(
+    pool = _window(
         "AveragePool", kernel_size, stride, padding, ceil_mode, count_include_pad=counted
     )
+    window, data = dict(pool.attributes), x._data
+    kernel, strides = window["kernel_shape"], window["strides"]
+    is_inside = not (ceil_mode or any(window["pads"])) and all(map(le, kernel, data.shape[2:]))
+    if not (is_inside and x._quantization and data.strides[1] < data.strides[3]):
+        return pool
+    # With channels last, a filter reads the bytes where a pool would dequantize them first.
+    down, across = map(_window_taps, data.shape[2:], kernel, strides)
+    area = np.full((1, 1), math.prod(kernel), np.float64)
+    return Layer(_averaged, (), (area, *down, *across), _CHANNELS, Kind.LINEAR, fixed_taps=True)
+
+
+def _window_taps(length: int, size: int, stride: int) -> tuple[Array, Array]:
+    positions = np.arange(size)[:, None] + np.arange(0, length - size + 1, stride)
+    return positions.astype(np.int32), np.ones(positions.shape)
 
 
 def _output_size(shape: Shape, given: Any) -> Shape:
@@ -145,6 +175,14 @@ def adaptive_avg_pool2d(x: Tensor, output_size: Any) -> Layer:
     return Layer(_averaged, (), (areas, *down, *across), _CHANNELS, Kind.LINEAR)
 
 
+def _regular_maxima(x: Tensor, output_size: Any) -> Layer | None:
+    down, across = map(_regular, x.shape[2:], _output_size(x.shape, output_size))
+    if not (down and across and _has_max_kernel(x)):
+        return None
+    return _pool("MaxPool", (down[0], across[0]), (down[1], across[1]))
+
+
+@repeated(_regular_maxima)
 @computed("GlobalMaxPool", _pool_integers)
 def adaptive_max_pool2d(x: Array, output_size: Any) -> Array:
     """Return the maxima of PyTorch's adaptive windows. An `output_size` of 1 is global pooling."""
