@@ -233,6 +233,25 @@ CACHED = """g (float[1, 2, t, 4] new, float[1, 2, p, 4] k, float[1, 2, p, 4] v, 
         else_branch = e () => (a, b) { a = Abs(new)  b = Neg(new) }> }"""
 
 
+def test_caches_grow_in_place_through_a_loop():
+    cache = "float[1, 2, ?, 4]"
+    text = f"""g (int64 n, float[1, 2, 1, 4] x, {cache} start) => (y, keys, values) {{
+        y, keys, values = Loop(n, yes, x, start, start) <body =
+            b (int64 i, bool go, float[1, 2, 1, 4] q, {cache} k, {cache} v) => (more, r, k2, v2) {{
+                more = Identity(go)  t = Tanh(q)
+                k2 = Concat<axis = 2>(k, q)  v2 = Concat<axis = 2>(v, t)
+                turned = Transpose<perm = [0, 1, 3, 2]>(k2)  scores = MatMul(q, turned)
+                shares = Softmax(scores)  r = MatMul(shares, v2) }}> }}"""
+    feeds = [
+        {"n": np.array(n), "x": floats(1, 2, 1, 4), "start": floats(1, 2, past, 4)}
+        for n, past in ((90, 0), (5, 1), (3, 7))
+    ]
+    session = agreeing(parse(text, yes=YES), *feeds)
+    assert plans(session) == 2
+    assert kinds(session, feeds[0]).count("append") == 2
+    assert "attention" in kinds(session, feeds[0])
+
+
 def test_a_misnamed_axis_leaves_the_batch_size_free():
     model = parse(CACHED.replace("[1, 2, t", "[b, 2, p").replace("[1, 2, p", "[b, 2, p"))
     feeds = [

@@ -8,7 +8,7 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from itertools import starmap
-from operator import itemgetter, mul
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +38,7 @@ class Binding(NamedTuple):
     shapes: Shapes
     words: array[int]
     outputs: Sequence[Output]
+    output_bytes: int
     memory: int
     shared: bool
     with_capacity: dict[tuple[int, int], Binding]
@@ -55,8 +56,10 @@ class Bindings(dict[Shapes, Binding | None]):
         self._no_sizes = array("q", [0] * len(plan.sizes.initial))
         # A decoder has new shapes on every call, so what its layers have in common is done once.
         outputs = Counter(plan.outputs)
-        self._output_types = [(picker(indices), element(name)) for name, indices in outputs]
-        self._output_counts = list(outputs.values())
+        self._output_types = [
+            (picker(indices), element(name), element(name).itemsize * count)
+            for (name, indices), count in outputs.items()
+        ]
         self._each_output = picker(list(map(list(outputs).index, plan.outputs)))
 
     def __missing__(self, shapes: Shapes) -> Binding | None:
@@ -94,16 +97,19 @@ class Bindings(dict[Shapes, Binding | None]):
             return None
         if status == frame.SIZES_OVERFLOW:
             raise _too_large(shapes, "make sizes of more than 64 bits")
-        outputs = [(shape_in(sizes), dtype) for shape_in, dtype in self._output_types]
-        output_bytes = [dtype.itemsize * math.prod(shape) for shape, dtype in outputs]
+        outputs, output_bytes = [], 0
+        for shape_in, dtype, bytes_each in self._output_types:
+            outputs.append((shape := shape_in(sizes), dtype))
+            output_bytes += bytes_each * math.prod(shape)
         memory = sizes[self._plan.arena_bytes]
-        needed = memory + sum(map(mul, output_bytes, self._output_counts))
-        if needed > physical_memory():
+        if (needed := memory + output_bytes) > physical_memory():
             limit = f"this machine has {physical_memory():,}"
             raise _too_large(shapes, f"need {needed:,} bytes, but {limit}")
         if status == frame.STEP_TOO_LONG:
             raise _too_large(shapes, "make too long a step")
-        return Binding(sizes, shapes, words, self._each_output(outputs), memory, shared, {})
+        return Binding(
+            sizes, shapes, words, self._each_output(outputs), output_bytes, memory, shared, {}
+        )
 
 
 def guard_values(plan: Plan, shapes: Sequence[Sequence[int]]) -> list[int]:
@@ -128,7 +134,10 @@ def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...
     """Return `itemgetter(*positions)`, but one that gives a tuple however few they are."""
     if len(positions) > 1:
         return itemgetter(*positions)
-    return lambda items: tuple([items[position] for position in positions])
+    if not positions:
+        return lambda _: ()
+    (position,) = positions
+    return lambda items: (items[position],)
 
 
 def _too_large(shapes: Shapes, cause: str) -> TooLargeError:

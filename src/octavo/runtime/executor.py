@@ -20,6 +20,7 @@ from octavo.runtime.binding import Binding, Bindings, address_of, allocate_outpu
 from octavo.runtime.cancelling import current_flag, refuse_cancelled
 from octavo.runtime.plan import HostStep, Plan, Tensor
 from octavo.runtime.pool import aligned, native, pool_of
+from octavo.runtime.recycling import LEAST_RUN_BYTES, Recycler
 
 # Native code returns to Python about this often, so that Ctrl-C is noticed.
 _CYCLES_PER_CALL = 3 * 10**8
@@ -81,6 +82,7 @@ class Executor:
         self.bindings = Bindings(plan, threads)
         self.bind = self.bindings.__getitem__
         self._idle: list[Workspace] = []
+        self._recycler = Recycler()
         self.most_kept: float = math.inf  # A run that takes more memory than this gives it back.
         self._kernels = [*map(code_cache.hold, plan.kernels())]
         self._code = array("q", [kernel.address() for kernel in self._kernels])
@@ -96,7 +98,9 @@ class Executor:
         self, binding: Binding, inputs: Sequence[Array], outputs: list[Array] | None = None
     ) -> list[Array]:
         """Run on arrays that have the plan's dtypes and the binding's shapes."""
-        outputs = outputs or allocate_outputs(binding.outputs)
+        if not outputs:
+            recycles = binding.output_bytes >= LEAST_RUN_BYTES and self.most_kept == math.inf
+            outputs = (self._recycler.allocate if recycles else allocate_outputs)(binding.outputs)
         self.launch(binding, [*inputs, *outputs])
         return outputs
 
