@@ -1,9 +1,11 @@
-"""What octavo spends besides arithmetic: on a call, on a new shape, and as inputs grow tenfold."""
+"""What octavo spends besides arithmetic: on a call, an iteration, a new shape, tenfold inputs."""
 
 import statistics
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 import octavo
 from benchmarks import engines
@@ -26,6 +28,32 @@ GROWING = [
     ("resnet50-qdq", "batch", 8),
     ("smollm-q4-gqa", "sequence_length", 128),
 ]
+
+ITERATIONS = 1000
+LOOP = """<ir_version: 10, opset_import: ["": 21]>
+g (int64 n, bool c, float[?] x) => (y, z) {
+    y, z = Loop(n, c, x) <body = b (int64 i, bool go, float[?] a) => (bool more, r, float[?] s) {
+        s = Tanh(x)  %s }> }"""
+LOOP_BODIES = {
+    "fixed shapes": "more = Identity(go)  r = Tanh(a)",
+    "a stack of unknown length": "more = GreaterOrEqual(n, i)  r = Tanh(a)",
+    "a growing value": "more = Identity(go)  r = Concat<axis = 0>(a, s)",
+}
+
+
+def iteration(body: str, threads: int) -> str:
+    import onnx.parser
+    import onnxruntime
+
+    model = onnx.parser.parse_model(LOOP % body).SerializeToString()
+    feeds = {"n": np.array(ITERATIONS), "c": np.array(True), "x": np.ones(4, np.float32)}
+    sessions = {
+        "octavo": octavo.InferenceSession(model, threads=threads),
+        "ONNX Runtime": onnxruntime.InferenceSession(model),
+    }
+    times = {k: time_calls(partial(s.run, None, feeds), 0.3) for k, s in sessions.items()}
+    each = {name: statistics.median(t) / ITERATIONS for name, t in times.items()}
+    return ", ".join(f"{name} {seconds * 1e6:.2f} µs" for name, seconds in each.items())
 
 
 def one_node(threads: int) -> str:
@@ -81,6 +109,8 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help="only these models")
     args = parser.parse_args()
     print(f"A one-node model: {one_node(args.threads)}")
+    for name, body in LOOP_BODIES.items():
+        print(f"An iteration of a Loop with {name}: {iteration(body, args.threads)}")
     for title, measure, cases in (
         ("A first call at a new size, over a repeated one", new_size, NEW_SIZES),
         ("Ten times the size", tenfold, GROWING),

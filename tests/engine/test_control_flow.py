@@ -176,6 +176,21 @@ def test_a_loop_that_cannot_be_typed_leaves_no_assumption_behind():
     agreeing(model, *({"x": floats(n), "z": floats(n) + 1} for n in (3, 0, 5)))
 
 
+@pytest.mark.parametrize(("hop", "width", "shift"), [(1, 1, 0), (3, 5, 0), (-2, 2, 6), (2, 3, -3)])
+def test_a_window_that_the_counter_moves(hop, width, shift):
+    text = """g (int64 n, float[2, m] x) => (y) {
+        y = Loop(n, yes) <body = b (int64 i, bool go) => (bool more, float[2] r) {
+            more = Identity(go)  moved = Mul(i, hop)
+            from = Add(moved, shift)  to = Add(from, width)
+            window = Slice(x, from, to, one)  r = ReduceSum<keepdims = 0>(window, one) }> }"""
+    numbers = {"hop": hop, "width": width, "shift": shift, "one": 1}
+    model = parse(text, yes=YES, **{name: np.int64([n]) for name, n in numbers.items()})
+    inside = {"n": np.array(4), "x": floats(2, 14)}
+    beyond = ({"n": np.array(n), "x": floats(2, m)} for n, m in ((4, 13), (5, 14), (4, 3), (0, 9)))
+    session = agreeing(model, inside, *beyond, inside)
+    assert ("dynamic" in kinds(session, inside)) == (shift < 0)
+
+
 def test_each_iteration_observes_its_own_range():
     nodes = "h = Mul(a, tenth)  q, s, z = DynamicQuantizeLinear(h)  r = DequantizeLinear(q, s, z)"
     feeds = {"n": np.array(4), "x": floats(8) * 10_000}

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from octavo.compiler.scalars import Scalars, is_known
+from octavo.compiler.scalars import Inputs, Scalars, is_known
 from octavo.dtypes.elements import Array, element
 from octavo.errors import OctavoError
 from octavo.graph.appending import FIRST_CARRIED_IN, FIRST_CARRIED_OUT, appended_items
@@ -24,7 +24,6 @@ from octavo.ops.core.axes import normalize_axis
 from octavo.ops.core.build import as_value, op
 from octavo.ops.onnx.control.flow import loop_input_shapes, with_settings
 
-Inputs = Sequence[Value | None]
 # Gives the typed outputs of a graph for typed inputs, or raises `Undecided`.
 TypeGraph = Callable[[Graph, Inputs], list[Value]]
 
@@ -113,6 +112,8 @@ class ControlFlow:
                 _require_single(value, dtype)
         shapes = loop_input_shapes(limit, condition, node.attributes.get("input_ranks", ()))
         counter = Value(body.inputs[0].name, TensorType(_INT64, shapes[0]))
+        if limit:
+            self._scalars.add_counter(counter, limit)
         going = constant(np.ones(shapes[1], bool))  # Or the body would not be running.
 
         is_list = [value in stacked for value in node.inputs[FIRST_CARRIED_IN:end]]

@@ -112,6 +112,8 @@ class _Typer:
                     return None
             elif node.input(0) in stacked and inputs[0]:
                 outputs = [concatenated(inputs[0], **node.attributes)]
+            elif node.op == "Slice" and (window := self._scalars.sliding_window(inputs)):
+                outputs = [window]
             else:
                 outputs = build(node.op, inputs, node.attributes, len(node.outputs))
         for new, old in zip(outputs, node.outputs, strict=True):
