@@ -7,7 +7,7 @@ import numpy as np
 from octavo.dtypes.elements import FLOATS, Array, from_onnx
 from octavo.errors import InvalidValueError
 from octavo.graph.assumptions import require_at_most
-from octavo.graph.dims import maximum, minimum
+from octavo.graph.dims import Size
 from octavo.graph.expression import Expr, where
 from octavo.graph.nodes import TensorType, Value
 from octavo.ops.core.axes import normalize_axis
@@ -16,7 +16,6 @@ from octavo.ops.core.operands import ARITHMETIC, single_size
 from octavo.ops.core.shorthand import (
     along,
     count_to,
-    expand,
     require_rank,
     require_shape,
     scalar,
@@ -28,23 +27,23 @@ from octavo.ops.onnx.math.casting import cast_to
 from octavo.ops.onnx.tensor.movement import reshaped, sliced
 
 
+def _diagonal_numbers(rows: Size, columns: Size) -> Value:
+    """Return each element's distance above the main diagonal."""
+    return op.Sub(count_to(columns, np.int64), along(count_to(rows, np.int64), 0, 2))
+
+
 @composite("Trilu")
 def triangle(input: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     require_at_most(2, input.ndim, f"the input has shape {list(input.shape)}, but needs two axes")
     compare = op.GreaterOrEqual if upper else op.LessOrEqual
-    rows, columns = (count_to(size, np.int64) for size in input.shape[-2:])
-    kept = compare(op.Sub(columns, along(rows, 0, 2)), scalar(k, "k") if k else 0)
+    kept = compare(_diagonal_numbers(*input.shape[-2:]), scalar(k, "k") if k else 0)
     return op.Where(kept, input, zero_of(input.dtype))
 
 
 @composite("EyeLike")
 def eye_like(input: Value, *, dtype: int | None = None, k: int = 0) -> Value:
-    rows, columns = require_rank(input, 2, "the input")
-    off, on = (cast_to(as_value(x), from_onnx(dtype) if dtype else input.dtype) for x in (0, 1))
-    top, left = max(-k, 0), max(k, 0)
-    count = maximum(minimum(rows - top, columns - left), 0)
-    places = op.Add(along(count_to(count, np.int64), 0, 2), [top, left])
-    return op.ScatterND(expand(off, (rows, columns)), places, expand(on, (count,)))
+    ones = op.Equal(_diagonal_numbers(*require_rank(input, 2, "the input")), k)
+    return cast_to(ones, input.dtype if dtype is None else from_onnx(dtype))
 
 
 @composite("OneHot", ARITHMETIC)
