@@ -25,7 +25,7 @@ OPERATORS = f"""\
 
 Models may use any opset up to {NEWEST_OPSET}. Older forms of an operator, and the retired `Scatter`
 and `Upsample`, are upgraded as the model is read. An operator that is not listed is refused by
-name.
+name. [Operator speed](operator-speed.md) has their times.
 
 | Form | Meaning |
 |---|---|
