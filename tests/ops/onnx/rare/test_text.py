@@ -20,6 +20,17 @@ def test_weighted_n_grams(mode):
     assert_matches_peer(parse(text), x=np.random.default_rng(0).integers(0, 3, (3, 9)))
 
 
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_a_vocabulary_is_not_mistaken_for_an_earlier_one(kind):
+    fixed = {"min_gram_length": 1, "max_gram_length": 1, "max_skip_count": 0, "mode": "TF"}
+    fixed |= {"ngram_counts": (0,), "ngram_indexes": (0, 1)}
+    pool = ["cat", ""]
+    for word, count in [("sat", 1), ("dog", 0), ("The", 1)]:
+        pool[1] = word
+        attributes = {**fixed, "pool_strings": pool if kind is list else tuple(pool)}
+        assert evaluate("TfIdfVectorizer", [WORDS], attributes)[0].tolist() == [[1, count]]
+
+
 def test_string_normalizer():
     attributes = {"stopwords": ("the",), "case_change_action": "UPPER"}
     assert evaluate("StringNormalizer", [WORDS], attributes)[0].tolist() == [["CAT", "SAT"]]

@@ -8,6 +8,8 @@ import numpy as np
 
 from octavo.dtypes.elements import Array
 from octavo.errors import InvalidModelError, InvalidValueError
+from octavo.graph.memoizing import memoized_by_identity
+from octavo.ops.core.build import check_fits
 from octavo.ops.core.operands import check_choice
 from octavo.ops.core.re2_patterns import compile_re2
 from octavo.ops.core.table import operator
@@ -84,23 +86,35 @@ def tf_idf_vectorizer(
     check_choice("mode", mode, ("TF", "IDF", "TFIDF"))
     if X.ndim not in (1, 2):
         raise InvalidValueError(f"X has shape {list(X.shape)}, but must have 1 or 2 axes")
-    grams = _grams(pool_strings if X.dtype.hasobject else pool_int64s, ngram_counts)
-    if len(grams) != len(ngram_indexes) or min(ngram_indexes, default=-1) < 0:
-        raise InvalidModelError(f"ngram_indexes must give a column to each of {len(grams)} n-grams")
-    columns = dict(zip(grams, ngram_indexes, strict=True))
+    pool = pool_strings if X.dtype.hasobject else pool_int64s
+    columns, scales = _vocabulary(*map(tuple, (pool, ngram_counts, ngram_indexes, weights)))
     rows = np.atleast_2d(X).tolist()
-    counts = np.zeros((len(rows), max(ngram_indexes) + 1), np.float32)
+    counts = np.zeros((len(rows), len(scales)), np.float32)
     for row, tokens in zip(counts, rows, strict=True):
         for length in range(max(min_gram_length, 1), min(max_gram_length, len(ngram_counts)) + 1):
             for step in range(1, 2 if length == 1 else min(max_skip_count, len(tokens)) + 2):
-                for gram in zip(*(tokens[i * step :] for i in range(length)), strict=False):
-                    if gram in columns:
-                        row[columns[gram]] += 1
-    if mode == "IDF":
-        counts = np.minimum(counts, 1)
+                grams = zip(*(tokens[i * step :] for i in range(length)), strict=False)
+                for column in map(columns.get, grams):
+                    if column is not None:
+                        row[column] = 1 if mode == "IDF" else row[column] + 1
     if mode != "TF" and weights:
-        counts[:, list(ngram_indexes)] *= np.array(weights, np.float32)
+        counts *= scales
     return counts.reshape(*X.shape[:-1], counts.shape[1])
+
+
+@memoized_by_identity
+def _vocabulary(
+    pool: Sequence[Any], starts: Sequence[int], indexes: Sequence[int], weights: Sequence[float]
+) -> tuple[dict[tuple[Any, ...], int], Array]:
+    """Return the column of each n-gram, and the weight of each column."""
+    grams = _grams(pool, starts)
+    if len(grams) != len(indexes) or min(indexes, default=-1) < 0:
+        raise InvalidModelError(f"ngram_indexes must give a column to each of {len(grams)} n-grams")
+    check_fits(np.dtype(np.float32), (max(indexes) + 1,))
+    scales = np.ones(max(indexes) + 1, np.float32)
+    if weights:
+        scales[list(indexes)] = weights
+    return dict(zip(grams, indexes, strict=True)), scales
 
 
 def _grams(pool: Sequence[Any], starts: Sequence[int]) -> list[tuple[Any, ...]]:
