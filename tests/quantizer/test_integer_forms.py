@@ -100,3 +100,18 @@ def test_other_tools_scales_for_each_input_channel(multiplier, is_symmetric):
     expected = octavo.InferenceSession(model, fuse=False).run(None, feeds)[0]
     assert products(model, feeds) == {"int8 x int8" if is_symmetric else "float32 x float32"}
     assert error(in_octavo(model, feeds), expected) < 1e-6
+
+
+def test_a_gate_that_the_samples_never_open_does_not_clip(target):
+    nodes = """m = GlobalAveragePool(x)  e = Conv(m, w, b)  gate = Sigmoid(e)
+        gated = Mul(x, gate)  y = Conv(gated, v, c)"""
+    weights = {"w": 4 * np.eye(16, dtype=np.float32)[..., None, None], "v": normal(0, 64, 16, 1, 1)}
+    model = model_of(
+        (1, 16, 8, 8), nodes, b=np.full(16, -4, np.float32), c=normal(1, 64), **weights
+    )
+    report = quantize(model, target, samples=[{"x": normal(i, 1, 16, 8, 8)} for i in range(8)])
+    assert {layer.precision for layer in report.layers} == {"int8 dynamic"}
+    bright = {"x": normal(9, 1, 16, 8, 8) + 2}
+    assert products(target, bright) == {"uint8 x int8"}
+    for run in (in_octavo, in_peer):
+        assert error(run(target, bright), in_peer(model, bright)) < 0.02

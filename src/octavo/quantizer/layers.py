@@ -81,6 +81,16 @@ class Layer:
         return self.groups > 1 and self.shape[:2] == (self.groups, 1)
 
     @property
+    def is_pointwise(self) -> bool:
+        """Whether this is a convolution that multiplies each position's channels by a matrix."""
+        if self.kind != "conv" or self.node.op != "Conv" or self.groups > 1:
+            return False
+        given = self.node.attributes
+        return {*self.shape[2:], *given.get("strides", ())} == {1} and not any(
+            given.get("pads", ())
+        )
+
+    @property
     def phases(self) -> int:
         """A transposed convolution shares out its taps among this many outputs."""
         strides = self.node.attributes.get("strides", ())

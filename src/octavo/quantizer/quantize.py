@@ -170,10 +170,10 @@ def _schemes(
         return [Int4Scheme(context, layers, samples), DynamicScheme(context, last_bit=True)]
     if mode == "dynamic" or not samples:
         return [DynamicScheme(context)]
-    static = StaticScheme(context, layers, samples)
+    static = StaticScheme(context, layers, samples, cautious=mode == "auto")
     if mode == "static":
         return [static]
-    return [static, DynamicScheme(context), DynamicScheme(context, last_bit=True)]
+    return [static, *(DynamicScheme(context, last_bit=x, pointwise=True) for x in (False, True))]
 
 
 def _write(document: Document, path: Path) -> list[Path]:

@@ -44,7 +44,12 @@ class _Rows(NamedTuple):
 
 
 class DynamicScheme:
-    def __init__(self, context: Context, *, last_bit: bool = False) -> None:
+    """With `pointwise`, such convolutions are products too, with a row for each position."""
+
+    def __init__(
+        self, context: Context, *, last_bit: bool = False, pointwise: bool = False
+    ) -> None:
+        self._pointwise, self._filters = pointwise, dict[Tie, Channels]()
         self.refinements = {EQUALIZATION: True, LAST_BIT: last_bit}
         self._context, self._groups = context, layers_by_input(context.layers)
         self._factors: dict[Value, Array] = {}
@@ -52,7 +57,8 @@ class DynamicScheme:
         self._weight_only = WeightOnly()
 
     def precision_of(self, layer: Layer) -> Precision:
-        return "int8 dynamic" if layer.kind == "matmul" else "int8 weights"
+        multiplies = layer.kind == "matmul" or (self._pointwise and layer.is_pointwise)
+        return "int8 dynamic" if multiplies else "int8 weights"
 
     def apply(self, editor: Editor, layers: Sequence[Layer]) -> None:
         rows: dict[Value, _Rows] = {}
@@ -62,14 +68,32 @@ class DynamicScheme:
                 weights = self.weights_of(layer, factors)
                 if (x := layer.input) not in rows:
                     scaled = x if factors is None else editor.add("Mul", x, 1 / factors)
-                    rows[x] = self._rows_of(editor, scaled, weights.codes.shape[1])
+                    fine = self.refinements[LAST_BIT]
+                    rows[x] = self._rows_of(editor, scaled, weights.codes.shape[1], fine)
                 codes = matrix_of(editor, weights, layer.tie in self._context.tables)
-                _multiply(editor, layer, rows[x], weights, codes)
+                product = _multiply(editor, layer, rows[x], weights, codes)
+                editor.replace(layer.node.outputs[0], product)
+            elif self._pointwise and layer.is_pointwise:
+                self._convolve(editor, layer)
             elif layer.kind == "table":
                 _look_up(editor, layer, self.weights_of(layer))
             else:
                 restored = self._weight_only.restored(editor, layer)
                 editor.replace_inputs(layer.node, {layer.position: restored})
+
+    def _convolve(self, editor: Editor, layer: Layer) -> None:
+        (width, depth), rank = layer.shape[:2], len(layer.shape)
+        if layer.tie not in self._filters:
+            matrix, reach = layer.array().reshape(width, depth), self._context.reach
+            self._filters[layer.tie] = quantize_channels(matrix, reach, pair_scales(matrix))
+        weights = self._filters[layer.tie]
+        x = editor.add("Transpose", layer.input, perm=(0, *range(2, rank), 1))
+        y = _multiply(
+            editor, layer, self._rows_of(editor, x, depth, True), weights, weights.columns
+        )
+        y = y if layer.bias is None else editor.add("Add", y, layer.bias)
+        channels_first = (0, rank - 1, *range(1, rank - 1))
+        editor.replace(layer.output, editor.add("Transpose", y, perm=channels_first))
 
     def weights_of(self, layer: Layer, factors: Array | None = None) -> Channels:
         fine = self.refinements[LAST_BIT]
@@ -93,12 +117,12 @@ class DynamicScheme:
             self._factors[key] = equalizing_factors(self._context.links, readers)
         return self._factors[key]
 
-    def _rows_of(self, editor: Editor, x: Value, depth: int) -> _Rows:
+    def _rows_of(self, editor: Editor, x: Value, depth: int, fine: bool) -> _Rows:
         add, zero, top = editor.add, np.float32(0), 2 * self._context.reach + 1
         low = add("Min", editor.reduce("ReduceMin", x, [-1]), zero)
         width = add("Sub", add("Max", editor.reduce("ReduceMax", x, [-1]), zero), low)
         scales = add("Div", width, np.float32(top))
-        if not (self.refinements[LAST_BIT] or self._context.reduce_range):
+        if not (fine or self._context.reduce_range):
             wanted = add(
                 "Div", editor.reduce("ReduceL2", x, [-1]), np.float32(_ROW_STEPS * depth**0.5)
             )
@@ -121,12 +145,12 @@ def matrix_of(editor: Editor, weights: Channels, is_table: bool) -> Operand:
     return editor.add("Transpose", weights.codes, perm=(1, 0)) if is_table else weights.columns
 
 
-def _multiply(editor: Editor, layer: Layer, x: _Rows, weights: Channels, codes: Operand) -> None:
+def _multiply(editor: Editor, layer: Layer, x: _Rows, weights: Channels, codes: Operand) -> Value:
     add = editor.add
     sums = add("MatMulInteger", x.codes, codes, name=layer.node.name)
     sums = add("Sub", sums, add("Mul", x.zero_points, weights.sums))
     scaled = add("Mul", add("Cast", sums, to=TensorProto.FLOAT), x.scales)
-    editor.replace(layer.node.outputs[0], add("Mul", scaled, weights.scales))
+    return add("Mul", scaled, weights.scales)
 
 
 def _look_up(editor: Editor, layer: Layer, table: Channels) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -18,6 +18,7 @@ from octavo.quantizer.calibration.smoothing import by_group, channel_energies, s
 from octavo.quantizer.context import Context
 from octavo.quantizer.editing import Editor
 from octavo.quantizer.layers import Layer
+from octavo.quantizer.links import Links
 from octavo.quantizer.modes.channels import (
     Channels,
     cancel_across_taps,
@@ -35,6 +36,8 @@ CHANNEL_SCALES = "scales for the input channels of convolutions"
 # An input with scales of its own cannot be shared in eight bits with pooling and residual sums, so
 # a convolution has them only if they leave at most this share of its squared error.
 _CHANNEL_SCALES_LEAVE = 0.6
+# A gated layer with fewer output channels would take longer to find its ranges than to multiply.
+_NARROWEST_GATED = 64
 # A bias is kept within this many steps, which leaves room in int32 for the products.
 _LARGEST_BIAS = 2**30
 # Even a channel of zeros has this scale, so that the product of two scales is a normal float.
@@ -52,10 +55,13 @@ class _Input:
 
 class StaticScheme:
     """Layers with no range to go by are treated as in `dynamic`: embeddings, and those whose input
-    no sample reaches or makes anything but zero."""
+    no sample reaches or makes anything but zero. A `cautious` scheme adds those whose range is
+    poorly known."""
 
-    def __init__(self, context: Context, layers: Sequence[Layer], samples: Sequence[Feeds]) -> None:
-        self._context, self._others = context, DynamicScheme(context)
+    def __init__(
+        self, context: Context, layers: Sequence[Layer], samples: Sequence[Feeds], cautious: bool
+    ) -> None:
+        self._context, self._others = context, DynamicScheme(context, pointwise=cautious)
         layers = [layer for layer in layers if layer.kind in ("matmul", "conv", "projection")]
         readers: dict[Probe, list[Layer]] = {}
         for layer in layers:
@@ -67,6 +73,10 @@ class StaticScheme:
         self._by_value = {probe.value: histogram for probe, histogram in self._histograms.items()}
         self._widths = {x: found.width() for x, found in self._by_value.items()}
         readers = {probe: readers[probe] for probe in readers if self._widths.get(probe.value)}
+        if cautious:
+            rows = {x: self._histograms[probe].rows for probe in readers for x in readers[probe]}
+            unsure = _poorly_known(context.links, rows, len(samples))
+            readers = {x: group for x, group in readers.items() if not unsure.issuperset(group)}
         self._layers = {layer for group in readers.values() for layer in group}
         self._factors: dict[Probe, Array] = {}
         self._energies: dict[Probe, Array] = {}
@@ -193,6 +203,19 @@ class StaticScheme:
             layer, weights.restored(), quantized_means
         )
         return weights, bias + shift
+
+
+def _poorly_known(links: Links, rows: Mapping[Layer, int], samples: int) -> set[Layer]:
+    """Return the products that see one row for each sample, as after global pooling, and those
+    whose input such a product gates. New inputs can exceed their ranges many times over."""
+    able = [layer for layer in rows if layer.kind == "matmul" or layer.is_pointwise]
+    lone = {layer for layer in able if rows[layer] <= samples}
+    gated = set()
+    for layer in lone:
+        if gate := links.only_reader(layer.output, "Sigmoid", "HardSigmoid"):
+            readers = filter(None, links.readers[gate.outputs[0]])
+            gated |= {node.outputs[0] for node in readers if node.op == "Mul"}
+    return lone | {x for x in able if x.input in gated and x.shape[0] >= _NARROWEST_GATED}
 
 
 def _refinement_of(probe: Probe) -> str:
