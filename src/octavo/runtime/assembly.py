@@ -138,6 +138,22 @@ def _uses(numbers: Mapping[Step, int]) -> list[list[Buffer]]:
     return uses
 
 
+def _following_streams(steps: Sequence[Step]) -> dict[Step, tuple[Any, ...]]:
+    """Give each step that has a stream the next one of constants, and that step's number of tasks.
+    The last gets the first, for the next run."""
+    streams: dict[Step, tuple[Any, ...]] = {
+        step: (*stream, step.action.tasks())
+        for step in steps
+        if isinstance(step.action, Kernel) and (stream := step.action.stream())
+    }
+    constant = {step: x for step, x in streams.items() if x[0].buffer.kind == "constant"}
+    following, upcoming = {}, next(iter(constant.values()), None)
+    for step in reversed(streams):
+        following[step] = upcoming or streams[step]
+        upcoming = constant.get(step, upcoming)
+    return following
+
+
 class _Assembler:
     """Puts steps in a plan's terms. A buffer has a base, or else a start in the arena."""
 
@@ -149,7 +165,7 @@ class _Assembler:
         starts: Mapping[Buffer, int],
         numbers: Mapping[Step, int],
     ) -> None:
-        self._numbers = numbers
+        self._numbers, self._following = numbers, _following_streams(list(numbers))
         self._target, self._sizes, self._bases, self._starts = target, sizes, bases, starts
         self.functions: list[Any] = []
         self.scratch_bytes: dict[Index, None] = {0: None}
@@ -178,6 +194,7 @@ class _Assembler:
             tasks, cycles = self.indices((action.tasks(), action.cycles()))
             known = self._known[signature] = compile_kernel(template, self._target), tasks, cycles
             self.scratch_bytes[scratch_bytes(action)] = None
+        arguments = [*arguments, *self._following.get(step, ())]
         return NativeStep(summary, *known, tuple([i for x in arguments for i in self._slot(x)]))
 
     def _slot(self, field: Size | Address) -> tuple[int, int]:

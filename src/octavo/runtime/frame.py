@@ -45,6 +45,10 @@ QUEUE_HEADER = 2 * LINE
 CHANNELS, GROUP = 16, 4
 POST, FINISHED, SHARES = 0, LINE, 2 * LINE
 GROUP_WORDS = SHARES + GROUP * LINE
+# A post. Its step's tickets come before `END`, which is 0 while the rest is being written.
+END, TASKS, TEAM, STEP, FRAME = range(5)
+# A thread's own words start with its copy of the post, and then which member of the team it is.
+POST_WORDS = MEMBER = 5
 
 # With less of a step than this to do, a thread would not repay the moving of its data.
 CYCLES_PER_THREAD = 3000

@@ -11,7 +11,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from octavo.dtypes.elements import Element
 from octavo.graph.dims import Index, ceil_div, round_up
@@ -19,14 +19,23 @@ from octavo.jit import cache
 from octavo.jit.indices import max_size, min_size
 from octavo.jit.memory import Pointer
 from octavo.jit.targets.target import Target
-from octavo.jit.values import I32, I64, Vec
+from octavo.jit.values import I32, I64, U8, Vec
 from octavo.runtime import frame
+from octavo.runtime.buffers import Address
 from octavo.runtime.staging import Argument, split_arguments, with_arguments
 
 if TYPE_CHECKING:
     from octavo.jit.builder import Builder, Generator
 
 Regions: TypeAlias = Mapping[str, tuple[Element, Index]]
+
+
+class Stream(NamedTuple):
+    """Weights of which task `i` first reads `size` bytes, from `i % period * size` on."""
+
+    first: Address | Pointer
+    size: Index
+    period: Index
 
 
 class Kernel(ABC):
@@ -44,6 +53,11 @@ class Kernel(ABC):
         """The scratch memory that each thread needs, as a dtype and a count for each name."""
         return {}
 
+    def stream(self) -> Stream | None:
+        """The weights that an earlier step may prefetch. A kernel that has some can do the same
+        for the next such kernel, with `Job.upcoming`."""
+        return None
+
     @abstractmethod
     def emit(self, b: Builder, job: Job) -> None:
         """Emit the code, which loops once over `job.tasks()`."""
@@ -51,6 +65,9 @@ class Kernel(ABC):
 
 class Job:
     """What a running kernel has besides its own fields."""
+
+    # Loads the next `Stream` of the plan, and then its step's number of tasks.
+    following: Callable[[], list[Vec]]
 
     def __init__(self, b: Builder, regions: Regions) -> None:
         self._b = b
@@ -67,6 +84,15 @@ class Job:
             yield task.value
             task.value = self._b.call(self._claim, self._worker)
             proceed_if(task.value >= 0)
+
+    def upcoming(self) -> tuple[Vec, Vec, Vec]:
+        """Return the last task of this thread's share, and the address and size of the weights that
+        it is likely to read first afterwards."""
+        thread = Pointer.at(self._worker, I64)
+        member, team = thread[frame.MEMBER], thread[frame.TEAM]
+        first, size, period, tasks = self.following()
+        last = (thread[frame.TASKS] * (member + 1) - 1) // team
+        return last, first + (tasks * member + team - 1) // team % period.at_least(1) * size, size
 
     def fail(self, value: Index, limit: Index, cause: int = frame.OUT_OF_RANGE) -> None:
         """Stop the run after this step, because `value` is outside a range of size `limit`."""
@@ -125,17 +151,24 @@ def compile_kernel(template: Kernel, target: Target) -> str:
 
 def _emit_kernel(template: Kernel, key: str, function: Callable[[str, int], Builder]) -> None:
     """kernel(slots, frame, scratch, first task, claim, worker). An argument has two slots: the
-    word of the frame that holds its base, if it is a pointer, and its index among the sizes."""
+    word of the frame that holds its base, if it is a pointer, and its index among the sizes.
+    For a kernel with a stream, the arguments go on with `Job.following`."""
     b = function(cache.symbol(key), 6)
     slots, words = Pointer.at(b.arguments[0], I32), Pointer.at(b.arguments[1], I64)
     sizes = Pointer.at(words[frame.SIZES], I64)
 
+    loaded: list[Argument] = []
+
     def load(argument: Argument) -> Vec:
+        loaded.append(argument)
         size = sizes[slots[2 * argument.position + 1]]
         return size if argument.dtype is None else words[slots[2 * argument.position]] + size
 
     kernel = with_arguments(template, load)
-    kernel.emit(b, Job(b, kernel.regions()))
+    job = Job(b, kernel.regions())
+    further = [Argument(len(loaded) + i, None if i else U8) for i in range(4)]
+    job.following = lambda: list(map(load, further))
+    kernel.emit(b, job)
     b.ret(0)
 
 

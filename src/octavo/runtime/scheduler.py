@@ -21,20 +21,17 @@ from octavo.jit.values import I32, I64, Index, Vec
 from octavo.runtime import frame as f
 from octavo.runtime import table as t
 
-# A post. Its step's tickets come before `_END`, which is 0 while the rest is being written.
-_END, _TASKS, _TEAM, STEP, _FRAME = range(5)
-_POST_WORDS = 5
-# A thread's own words start with its copy of a post. `_NUMBER` picks its scratch memory. It is now
-# claiming tickets from `_NEXT` to `_STOP`, from the share of the member `_DISTANCE` after itself.
-# The distance doubles each time, unless `_SWEEPS` is set. `_SEEN` is that share's last known word.
-_CHANNEL, _NUMBER, _MEMBER, _DISTANCE, _SWEEPS, _SHARE, _SEEN, _NEXT, _STOP = range(5, 14)
+# A thread's further words. `_NUMBER` picks its scratch memory. It is now claiming tickets from
+# `_NEXT` to `_STOP`, from the share of the member `_DISTANCE` after itself, whose last known word
+# is `_SEEN`. The distance doubles each time, unless `_SWEEPS` is set.
+_CHANNEL, _NUMBER, _DISTANCE, _SWEEPS, _SHARE, _SEEN, _NEXT, _STOP = range(f.MEMBER + 1, 14)
 # The tasks that it has claimed in this step, and for a poster, what those and the workers' counts
 # of finished tasks will add up to. The counts only grow, so they need no clearing.
 _CLAIMED, _EXPECTED = range(14, 16)
 _THREAD_WORDS = 16
 
 # A poster waits for some microseconds before it looks at every share.
-POLLS_BEFORE_SWEEP = 100
+_POLLS_BEFORE_SWEEP = 100
 # A waiting thread spins for some tens of microseconds, and then lets others use its core between
 # polls. Once no run is active it goes to sleep after about a millisecond.
 _SPINS, _POLLS_BEFORE_SLEEP = 2000, 3000
@@ -43,9 +40,9 @@ _SPINS, _POLLS_BEFORE_SLEEP = 2000, 3000
 def emit_claim(b: Builder) -> None:
     """claim(thread) gives a task, or -1 if none is left."""
     thread = Pointer.at(b.arguments[0], I64)
-    with b.when(thread[_TEAM].equals(1)):
+    with b.when(thread[f.TEAM].equals(1)):
         thread[_NEXT] = task = thread[_NEXT] + 1
-        b.ret((task < thread[_TASKS]).select(task, -1))
+        b.ret((task < thread[f.TASKS]).select(task, -1))
     channel, is_poster = Pointer.at(thread[_CHANNEL], I64), thread[_NUMBER].equals(0)
     with b.loop():
         seen, distance = thread[_SEEN], thread[_DISTANCE]
@@ -59,9 +56,9 @@ def emit_claim(b: Builder) -> None:
                     thread[_CLAIMED] += 1
                     with b.when(thread[_SEEN].equals(thread[_STOP]) & ~is_poster):
                         _share(channel, _victim(thread, further)).prefetch()  # It looks there next.
-                    b.ret(ticket - (thread[_END] - thread[_TASKS]))
+                    b.ret(ticket - (thread[f.END] - thread[f.TASKS]))
             with none_left:
-                with b.when(further >= thread[_TEAM]):
+                with b.when(further >= thread[f.TEAM]):
                     b.ret(-1)
                 # A poster that is last leaves the workers' shares in their caches.
                 with b.when(is_poster & distance.equals(0)), b.when(_is_whole(thread)):
@@ -78,7 +75,7 @@ class Team:
         self._b, self._claim = b, claim
         self._queue = queue = Pointer.at(words[f.QUEUE], I64)
         self._thread = thread = b.stack(I64, _THREAD_WORDS)
-        thread[_FRAME], thread[_NUMBER], thread[_MEMBER] = words.address, 0, 0
+        thread[f.FRAME], thread[_NUMBER], thread[f.MEMBER] = words.address, 0, 0
         self._is_active = words[f.SHARED].differs(0) & queue[f.CLOSED].equals(0)
         self._bit = b.variable(0)  # The run's channel, among those that are `TAKEN`.
         with b.when(self._is_active):
@@ -91,11 +88,11 @@ class Team:
 
     def run(self, step: Pointer, tasks: Vec, cycles: Vec) -> None:
         b, thread = self._b, self._thread
-        thread[STEP], thread[_TASKS], thread[_TEAM] = step.address, tasks, 1
+        thread[f.STEP], thread[f.TASKS], thread[f.TEAM] = step.address, tasks, 1
         useful = tasks.at_most(cycles // f.CYCLES_PER_THREAD)
         with b.when((useful > 1) & self._bit.value.differs(0)):
-            thread[_TEAM] = useful.at_most(1 + self._own_workers())
-        with b.when(tasks > 0), b.branch(thread[_TEAM].equals(1)) as (alone, shared):
+            thread[f.TEAM] = useful.at_most(1 + self._own_workers())
+        with b.when(tasks > 0), b.branch(thread[f.TEAM].equals(1)) as (alone, shared):
             with alone:
                 thread[_NEXT] = 0
                 _call_kernel(b, self._claim, thread, 0)
@@ -118,16 +115,16 @@ class Team:
         b, thread = self._b, self._thread
         channel = Pointer.at(thread[_CHANNEL], I64)
         _share(channel, 0).prefetch(to_write=True)
-        thread[_END] = channel[f.POST + _END] + thread[_TASKS]
-        thread[_EXPECTED], thread[_CLAIMED] = _finished(thread) + thread[_TASKS], 0
-        for member in b.range(0, thread[_TEAM], f.GROUP, nonempty=True):
+        thread[f.END] = channel[f.POST + f.END] + thread[f.TASKS]
+        thread[_EXPECTED], thread[_CLAIMED] = _finished(thread) + thread[f.TASKS], 0
+        for member in b.range(0, thread[f.TEAM], f.GROUP, nonempty=True):
             post = _group(channel, member) + f.POST
-            (post + _END).release(b.index(0))
-            for word in reversed(range(_POST_WORDS)):
+            (post + f.END).release(b.index(0))
+            for word in reversed(range(f.POST_WORDS)):
                 (post + word).release(thread[word])
         polls = b.variable(0)
         with b.loop() as proceed_if:
-            with b.when(polls.value.equals(0) | polls.value.equals(POLLS_BEFORE_SWEEP)):
+            with b.when(polls.value.equals(0) | polls.value.equals(_POLLS_BEFORE_SWEEP)):
                 thread[_SWEEPS] = polls.value
                 _take_part(b, self._claim, thread)
             proceed_if(~_is_whole(thread))
@@ -150,22 +147,22 @@ def emit_work(b: Builder, claim: Builder) -> None:
             known.value, seen.value = taken, 0
             _choose_channel(b, queue, thread, taken)
         channel = Pointer.at(thread[_CHANNEL], I64)
-        group = _group(channel, thread[_MEMBER])
-        end = (group + f.POST + _END).acquire()
+        group = _group(channel, thread[f.MEMBER])
+        end = (group + f.POST + f.END).acquire()
         with b.branch(end.differs(seen.value) & (end > 0)) as (posted, idle):
             with posted:
-                for word in reversed(range(_POST_WORDS)):
+                for word in reversed(range(f.POST_WORDS)):
                     thread[word] = (group + f.POST + word).acquire()
-                with b.when(thread[_END].equals(end)):  # Otherwise parts may be of the next post.
+                with b.when(thread[f.END].equals(end)):  # Otherwise parts may be of the next post.
                     seen.value, polls.value = end, 0
-                    with b.when(thread[_MEMBER] < thread[_TEAM]):
+                    with b.when(thread[f.MEMBER] < thread[f.TEAM]):
                         thread[_SWEEPS], thread[_CLAIMED] = 0, 0
                         _take_part(b, claim, thread)
                         with b.when(thread[_CLAIMED] > 0):
                             (group + f.FINISHED).atomic("add", thread[_CLAIMED])
             with idle:
                 # Take the share's line back from those that looked, ready for the next claim.
-                _share(channel, thread[_MEMBER]).prefetch(to_write=True)
+                _share(channel, thread[f.MEMBER]).prefetch(to_write=True)
                 _wait(b, queue, polls)
     b.ret(0)
 
@@ -178,7 +175,7 @@ def _choose_channel(b: Builder, queue: Pointer, thread: Pointer, taken: Vec) -> 
     for _ in b.range(turn % channels):
         later.value &= later.value - 1
     thread[_CHANNEL] = _channel(queue, _count_bits(~later.value & later.value - 1)).address
-    thread[_MEMBER] = 1 + turn // channels
+    thread[f.MEMBER] = 1 + turn // channels
 
 
 def _count_bits(x: Vec) -> Vec:
@@ -198,31 +195,31 @@ def _share(channel: Pointer, member: Index) -> Pointer:
 
 
 def _victim(thread: Pointer, distance: Index) -> Vec:
-    member, team = thread[_MEMBER] + distance, thread[_TEAM]
+    member, team = thread[f.MEMBER] + distance, thread[f.TEAM]
     return (member < team).select(member, member - team)
 
 
 def _prefetch_further_shares(thread: Pointer) -> None:
     distance = thread.b.variable(2)
     with thread.b.loop() as proceed_if:
-        proceed_if(distance.value < thread[_TEAM])
+        proceed_if(distance.value < thread[f.TEAM])
         _share(Pointer.at(thread[_CHANNEL], I64), _victim(thread, distance.value)).prefetch()
         distance.value *= 2
 
 
 def _turn_to(thread: Pointer, distance: Index) -> None:
-    member, tasks, team = _victim(thread, distance), thread[_TASKS], thread[_TEAM]
+    member, tasks, team = _victim(thread, distance), thread[f.TASKS], thread[f.TEAM]
     share = _share(Pointer.at(thread[_CHANNEL], I64), member)
     thread[_DISTANCE], thread[_SHARE], thread[_SEEN] = distance, share.address, share.acquire()
     thread[_NEXT], thread[_STOP] = (
-        thread[_END] - tasks + ceil_div(tasks * i, team) for i in (member, member + 1)
+        thread[f.END] - tasks + ceil_div(tasks * i, team) for i in (member, member + 1)
     )
 
 
 def _finished(thread: Pointer) -> Vec:
     b, channel = thread.b, Pointer.at(thread[_CHANNEL], I64)
     total = b.variable(0)
-    for member in b.range(0, thread[_TEAM], f.GROUP, nonempty=True):
+    for member in b.range(0, thread[f.TEAM], f.GROUP, nonempty=True):
         total.value += (_group(channel, member) + f.FINISHED).acquire()
     return total.value
 
@@ -241,7 +238,7 @@ def _take_part(b: Builder, claim: Builder, thread: Pointer) -> None:
 
 
 def _call_kernel(b: Builder, claim: Builder, thread: Pointer, task: Index) -> None:
-    words, step = Pointer.at(thread[_FRAME], I64), Pointer.at(thread[STEP], I32)
+    words, step = Pointer.at(thread[f.FRAME], I64), Pointer.at(thread[f.STEP], I32)
     scratch = words[f.SCRATCH] + thread[_NUMBER] * words[f.SCRATCH_STRIDE]
     table = Pointer.at(words[f.TABLE], I32)
     slots = table + table[t.SLOTS] + step[t.STEP_SLOTS]

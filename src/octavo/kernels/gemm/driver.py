@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from octavo.graph.dims import ceil_div, product, typical
 from octavo.jit.builder import Builder
-from octavo.jit.indices import min_size, unravel
+from octavo.jit.indices import max_size, min_size, unravel
 from octavo.jit.memory import Pointer
 from octavo.jit.targets.target import Target
 from octavo.jit.values import LANES, Index, Vec
@@ -22,7 +22,7 @@ from octavo.kernels.gemm.core import MultiplyPanels, PackRows, core_regions, lis
 from octavo.kernels.gemm.epilogue import Epilogue, EpilogueEmitter
 from octavo.kernels.gemm.im2col import Im2col
 from octavo.kernels.gemm.microkernel import Microkernel, Tile
-from octavo.runtime.kernel import Job, Kernel, Regions
+from octavo.runtime.kernel import Job, Kernel, Regions, Stream
 from octavo.runtime.plan import THREADS
 from octavo.runtime.staging import (
     RunTimeSize,
@@ -106,6 +106,11 @@ class Gemm(Kernel):
         columns = sum(section.n for section in self.sections)
         return product(self.batch) * (self.source.m + 4) * columns * per_result // 40
 
+    def stream(self) -> Stream:
+        microkernel, blocking = self.sections[0].microkernel, self.blocking
+        size = blocking.chunk_columns // LANES * microkernel.panel_bytes(self.source.k)
+        return Stream(microkernel.weights.pointer, size, blocking.chunks)
+
     def regions(self) -> Regions:
         microkernel = self.sections[0].microkernel
         return core_regions(microkernel, self.tile, self.source, self.blocking.max_rows)
@@ -115,6 +120,7 @@ class Gemm(Kernel):
         epilogues = [EpilogueEmitter(b, section.epilogue) for section in self.sections]
         widths = [section.n for section in self.sections]
         packed, frontier = b.variable(-1), b.variable(0)
+        next_step = None if tile.apart else job.upcoming()
         for task in job.tasks():
             block = task // blocking.chunks
             *batch, number = unravel(block, (*self.batch, blocking.blocks))
@@ -134,16 +140,23 @@ class Gemm(Kernel):
                 )
                 multiply = core.bind(b)
                 part = task - block * blocking.chunks
-                for column in self._share(b, part, select_at_run_time(turn, widths)):
+                start, stop = self._share(part, select_at_run_time(turn, widths))
+                address, size = frontier.value, b.index(0)
+                if next_step:
+                    position = task, part, b.index(turn)
+                    address, size = self._afterwards(position, microkernels, address, next_step)
+                    # A tile's prefetches can cover half as much as its weights.
+                    tiles = max_size(2, ceil_div(rows, tile.height))
+                    size = size.at_most(self._tile_bytes * tiles // 2)
+                step = tile.reach(n)[1]
+                for column in b.range(start, stop, step, nonempty=len(widths) == 1):
                     lines = b.variable(0)
                     for i in _on_turn(b, turn, len(epilogues)):
                         lines.value = self._lines(
                             b, epilogues[i], widths[i], batch, first_row, column
                         )
-                    reach, step = tile.reach(widths[-1])
-                    is_last = (b.index(turn) >= len(widths) - 1) & (b.index(column + step) >= reach)
-                    upcoming = is_last.select(self.upcoming_bytes, 0)
-                    multiply(column, lines.value, frontier.value, upcoming)
+                    is_last = b.index(column + step) >= stop
+                    multiply(column, lines.value, address, is_last.select(size, 0))
                     for i in _on_turn(b, turn, len(epilogues)):
                         for place, span in tile.spans(b, widths[i], column, epilogues[i].lanes):
                             first: Pointer = job.scratch["accumulators"] + place
@@ -159,15 +172,43 @@ class Gemm(Kernel):
         for epilogue in epilogues:
             epilogue.close()
 
-    def _share(self, b: Builder, part: Vec, n: Index) -> Iterator[Index]:
-        """Loop over where a task's tiles start in a section, whose chunks the tasks share
-        evenly."""
-        (reach, step), chunk = self.tile.reach(n), self.blocking.chunk_columns
-        first, stop, alone = part, part + 1, len(self.sections) == 1
-        if not alone:
+    @property
+    def _tile_bytes(self) -> Index:
+        return self.tile.vectors * self.sections[0].microkernel.panel_bytes(self.source.k)
+
+    def _afterwards(
+        self,
+        position: tuple[Vec, Vec, Vec],
+        microkernels: Sequence[Microkernel],
+        next_source: Vec,
+        next_step: tuple[Vec, Vec, Vec],
+    ) -> tuple[Vec, Vec]:
+        """Return the address and size of what a thread needs after a task's turn at a section."""
+        (task, part, turn), (last_task, step_weights, step_size) = position, next_step
+        ends_task = turn >= len(microkernels) - 1
+        ends_block = ends_task & (part + 1 >= self.blocking.chunks)
+        turn, part = ends_task.select(0, turn + 1), ends_task.select(part + 1, part)
+        matrices = [
+            (x.weights.at().address, y.n) for x, y in zip(microkernels, self.sections, strict=True)
+        ]
+        first, n = select_at_run_time(turn, matrices)
+        column = self._share(ends_block.select(0, part), n)[0]
+        weights = first + column // self.tile.width * self._tile_bytes
+        wants_source = ends_block & (task.b.index(self.upcoming_bytes) > 0)
+        ends_share = ends_task & task.equals(last_task)
+        address = ends_share.select(step_weights, wants_source.select(next_source, weights))
+        size = wants_source.select(task.b.index(self.upcoming_bytes), self._tile_bytes)
+        return address, ends_share.select(step_size, size)
+
+    def _share(self, part: Vec, n: Index) -> tuple[Vec, Vec]:
+        """Return the columns that a task's tiles start between, in a section whose chunks the tasks
+        share evenly."""
+        reach, chunk = self.tile.reach(n)[0], self.blocking.chunk_columns
+        first, stop = part, part + 1
+        if len(self.sections) > 1:
             own = ceil_div(reach, chunk)
             first, stop = (end * own // self.blocking.chunks for end in (first, stop))
-        return b.range(first * chunk, min_size(stop * chunk, reach), step, nonempty=alone)
+        return first * chunk, min_size(stop * chunk, reach)
 
     def _lines(
         self,

@@ -8,7 +8,7 @@ from octavo.jit.builder import Builder
 from octavo.jit.indices import max_size, min_size
 from octavo.jit.values import Index
 from octavo.kernels.gemm.driver import Gemm
-from octavo.runtime.kernel import Job, Kernel, Regions
+from octavo.runtime.kernel import Job, Kernel, Regions, Stream
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,9 @@ class GemmOrGemv(Kernel):
 
     def cycles(self) -> Index:
         return self.gemm.cycles()
+
+    def stream(self) -> Stream:
+        return self.gemm.stream()
 
     def regions(self) -> Regions:
         for_one_row = self.gemv.regions()

@@ -147,7 +147,7 @@ class Block:
     in_place: Access | None = None
     # For an indirect microkernel, how many activations lie together at each address.
     piece_length: Index = 0
-    # The address and size of the next block's source, if it is needed sooner than further weights.
+    # The address and size of what is needed next, or a size of 0 if that is the following panels.
     upcoming: tuple[Vec, Vec] | None = None
 
     def note_piece(self, row: Index, number: Index, first: Pointer) -> None:
@@ -238,6 +238,9 @@ class Microkernel(ABC):
     def packing_for(self, matrices: Sequence[tuple[Microkernel, Index]]) -> Microkernel:
         """Return what packs rows that will meet all of these, each given with its N."""
         return self
+
+    def panel_bytes(self, k: Index) -> Index:
+        return self.layout(k, LANES).panel_bytes
 
     @abstractmethod
     def row_bytes(self, k: Index) -> Index:

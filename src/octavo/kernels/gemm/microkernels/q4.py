@@ -54,6 +54,9 @@ class BlockedMicrokernel(Microkernel):
         assert problem.blocks
         return cls(operands.weights, replace(problem.blocks, columns=0))
 
+    def panel_bytes(self, k: Index) -> Index:
+        return self.blocks.panel_bytes
+
     def packed_panels(self, block: Block, column: Index) -> list[NibblePanel]:
         first, size = self.weights.at(), self.blocks.panel_bytes
         return [NibblePanel(first + i * size, self.blocks) for i in block.panel_numbers(column)]
