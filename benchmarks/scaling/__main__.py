@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.arguments import chosen, parser_for
 from benchmarks.engines import Arrays, octavo
-from benchmarks.scaling.recording import Recording, record, seconds
+from benchmarks.scaling.recording import Recording, record, warm_seconds
 from benchmarks.scaling.replay import step_time
 from benchmarks.scaling.transfers import step_overhead, transfer_for
 from benchmarks.workloads import calls
@@ -24,12 +24,13 @@ WORKLOADS = ["bert-dynamic/1x128", "bert-dynamic/1x384", "resnet50-qdq/b?", "vit
 def real(model: Path, feeds: Arrays, turns: int) -> list[float]:
     """Return the seconds of a run on one thread and on two."""
     runs = [partial(octavo(model, threads), feeds) for threads in (1, 2)]
-    times = [[min(seconds(run), seconds(run)) for run in runs] for _ in range(turns)]
+    times = [list(map(warm_seconds, runs)) for _ in range(turns)]
     return [statistics.median(column) for column in zip(*times, strict=True)]
 
 
-def simulated(recording: Recording, transfer: float) -> float:
-    return recording.serial + sum(step_time(x.seconds, x.team, transfer) for x in recording.steps)
+def speed_up(recording: Recording, transfer: float) -> float:
+    steps = sum(step_time(x.seconds, x.team, transfer) for x in recording.steps)
+    return recording.alone / (recording.serial + steps)
 
 
 def print_steps(recording: Recording, threads: int, transfer: float) -> None:
@@ -65,7 +66,7 @@ def main() -> None:
         model, feeds = folder / "model.onnx", calls(folder, label)[0]
         one, two = real(model, feeds, args.turns)
         recordings = {count: record(model, feeds, count, args.turns) for count in args.counts}
-        cells = (f"{one / simulated(x, transfers[count]):14.2f}" for count, x in recordings.items())
+        cells = (f"{speed_up(x, transfers[count]):14.2f}" for count, x in recordings.items())
         print(f"{folder.name + '/' + label:24}{1e3 * one:12.2f}{one / two:8.2f}{''.join(cells)}")
         for count, recording in recordings.items() if args.steps else ():
             print_steps(recording, count, transfers[count])

@@ -7,6 +7,7 @@ kernels' code are put back.
 """
 
 import ctypes
+import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,7 +22,7 @@ from benchmarks.engines import Arrays, octavo
 from benchmarks.scaling.replay import shares, team_size
 from benchmarks.scaling.stopwatch import Script, native
 from octavo.jit import cache as code_cache
-from octavo.runtime import frame, scheduler, table
+from octavo.runtime import frame, table
 from octavo.runtime.executor import Executor
 from octavo.runtime.pool import pool_of
 
@@ -35,14 +36,17 @@ class TimedStep(NamedTuple):
 
 
 class Recording(NamedTuple):
-    """`serial` is the time outside the kernels, in Python and in the entry point."""
+    """`serial` is the time outside the kernels, in Python and in the entry point. `alone` is the
+    time of a real run on one thread, taken in turns with the tasks so that drift reaches both."""
 
     steps: list[TimedStep]
     serial: float
+    alone: float
 
 
 def record(model: Path, feeds: Arrays, threads: int, turns: int) -> Recording:
     """Each task's time is its median over the turns."""
+    run_alone = partial(octavo(model, 1), feeds)
     pool_of(threads).close()  # Without workers, each step is one call of its kernel.
     with _executors() as executors:
         run = partial(octavo(model, threads), feeds)
@@ -51,15 +55,22 @@ def record(model: Path, feeds: Arrays, threads: int, turns: int) -> Recording:
     with _replacing_kernels(executors, rehearsal.kernel):
         run()
     with _replacing_kernels(executors, lambda *_: native()["timed"]):
-        runs = [rehearsal.script.follow(run) for _ in range(turns)]
+        runs, alone = [], []
+        for _ in range(turns):
+            alone.append(warm_seconds(run_alone))
+            rehearsal.script.follow(run)
+            runs.append(rehearsal.script.follow(run))
     with _replacing_kernels(executors, lambda *_: native()["nothing"]):
-        serial = min(seconds(run) for _ in range(20))
+        serial = min(warm_seconds(run) for _ in range(20))
     pool_of(threads).reset()
     steps = zip(rehearsal.steps, zip(*runs, strict=True), strict=True)
-    return Recording([TimedStep(*x, np.median(times, 0).tolist()) for x, times in steps], serial)
+    timed = [TimedStep(*x, np.median(times, 0).tolist()) for x, times in steps]
+    return Recording(timed, serial, statistics.median(alone))
 
 
-def seconds(action: Callable[[], object]) -> float:
+def warm_seconds(action: Callable[[], object]) -> float:
+    """Time the second of two calls."""
+    action()
     began = time.perf_counter()
     action()
     return time.perf_counter() - began
@@ -107,7 +118,7 @@ class _Rehearsal:
     def _note(self, executor: Executor, key: str, *arguments: int) -> int:
         words, thread = arguments[1], arguments[-1]
         first_row = _word(words, frame.TABLE) + 4 * executor.bindings.table[table.STEPS]
-        number = (_word(thread, scheduler.STEP) - first_row) // (4 * table.STEP_WORDS)
+        number = (_word(thread, frame.STEP) - first_row) // (4 * table.STEP_WORDS)
         step, size = executor.plan.steps[number], partial(_word, _word(words, frame.SIZES))
         team = team_size(size(step.tasks), size(step.cycles), self._threads)
         self.script.add(code_cache.address(key), _code_of(key), shares(size(step.tasks), team))

@@ -20,13 +20,13 @@ from octavo.runtime import frame
 from octavo.runtime.limits import cache_bytes
 
 # A share's words in the script: its kernel, its tasks, where the step's ticks go, the address of
-# the list of its code's starts and ends, and whether another share of the same step follows.
-_CODE, _FIRST, _STOP, _TICKS, _CODE_RANGES, _CONTINUES = range(6)
-_SHARE_WORDS = 6
-# The state: the share that is running, its current task, and when that began.
-_SHARE, _TASK, _BEGAN = range(3)
+# the list of its code's starts and ends, the step's tasks and team, and its member's number.
+_CODE, _FIRST, _STOP, _TICKS, _CODE_RANGES, _TASKS, _TEAM, _MEMBER = range(8)
+_SHARE_WORDS = 8
+# After a thread's words: the share that is running, its current task, and when that began.
+_SHARE, _TASK, _BEGAN = range(frame.MEMBER + 1, frame.MEMBER + 4)
 
-_state = np.zeros(3, np.int64)
+_state = np.zeros(_BEGAN + 1, np.int64)
 _junk = np.ones(2 * (cache_bytes() or 2**20), np.uint8)
 
 
@@ -42,8 +42,9 @@ class Script:
         self._ticks.append(np.zeros(shares[-1].stop, np.int64))
         self._kept.append(np.array([*code_ranges, (0, 0)], np.int64))
         places = self._ticks[-1].ctypes.data, self._kept[-1].ctypes.data
-        for share in shares:
-            self._words += code, share.start, share.stop, *places, share is not shares[-1]
+        for member, share in enumerate(shares):
+            self._words += code, share.start, share.stop, *places
+            self._words += shares[-1].stop, len(shares), member
 
     def follow(self, run: Callable[[], object]) -> list[np.ndarray]:
         """Return the seconds of each step's tasks, in a run whose kernels are all `timed`."""
@@ -86,12 +87,14 @@ def _generate(function: Callable[[str, int], Builder]) -> None:
     state = Pointer.at(b.index(_state.ctypes.data), I64)
     with b.loop() as proceed_if:
         share = Pointer.at(state[_SHARE], I64)
+        state[frame.TASKS], state[frame.TEAM] = share[_TASKS], share[_TEAM]
+        state[frame.MEMBER] = share[_MEMBER]
         _become_another_core(b, share)
         state[_TASK], state[_BEGAN] = share[_FIRST], _clock(b)
         b.call(share[_CODE], *b.arguments[:3], share[_FIRST], b.address_of(claim), state.address)
         _charge(state)
         state[_SHARE] = (share + _SHARE_WORDS).address
-        proceed_if(share[_CONTINUES].differs(0))
+        proceed_if(share[_MEMBER] + 1 < share[_TEAM])
     b.ret(0)
 
 

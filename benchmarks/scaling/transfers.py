@@ -4,7 +4,7 @@ import statistics
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks.scaling.recording import seconds
+from benchmarks.scaling.recording import warm_seconds
 from benchmarks.scaling.replay import step_time
 from octavo.jit import targets
 from octavo.jit.builder import Builder
@@ -40,7 +40,7 @@ def step_overhead() -> float:
     plan = assemble([Step(_Spin()) for _ in range(STEPS)], [], [output], [], targets.current())
     executors = [Executor(plan, [], [], threads) for threads in (1, 2)]
     one, two = (partial(executor.run, executor.bind(()), []) for executor in executors)
-    turns = ((seconds(one), min(seconds(two), seconds(two))) for _ in range(30))
+    turns = ((warm_seconds(one), warm_seconds(two)) for _ in range(30))
     return statistics.median(together - alone / 2 for alone, together in turns) / STEPS
 
 
