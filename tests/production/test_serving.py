@@ -70,7 +70,7 @@ def test_eight_threads_reach_uncompiled_stages_together():
     for number, result in enumerate(results):
         want = oracle.run(None, feeds | {"choice": np.array(number % 2 == 0)})[0]
         np.testing.assert_allclose(result, want, 1e-4, 1e-5)
-    assert len(session._engine.variants[0].rest.variants) == 1
+    assert len(session._engine.variants[0].rest.variants) == 2  # One for each choice.
 
 
 def test_closing_while_others_run(files, expected):
