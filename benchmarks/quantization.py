@@ -4,11 +4,13 @@ Errors are relative RMS against the float model. Both tools' files run in octavo
 products are exact, and also in ONNX Runtime, whose products of int8 weights saturate on x86 without
 VNNI. Times are the least of alternating runs, and with one thread they are processor time, which
 other work on the machine disturbs less. Nothing that is measured was used for calibration.
+No budget is set, so that both tools quantize the same layers.
 
 The text is the reference manual that Python's `pydoc` holds (Python Software Foundation licence).
 The photographs come with scikit-image and scikit-learn.
 """
 
+import math
 import os
 import pydoc_data.topics
 import subprocess
@@ -79,7 +81,7 @@ def both_ranges(
     files = {mode: work / "whole.onnx", "reduce_range": work / "reduced.onnx"}
     for name, path in files.items():
         options = {"reduce_range": name != mode, "trace_layers": False, "threads": threads}
-        quantize_model(folder / "float.onnx", path, mode, samples, **options)
+        quantize_model(folder / "float.onnx", path, mode, samples, math.inf, **options)
     return files
 
 
@@ -136,7 +138,13 @@ def int4(models: Path, work: Path, threads: int, other_text: Path | None) -> Non
     for name, given in (("int4, no samples", None), ("int4", samples)):
         files[name] = work / f"{name}.onnx"
         quantize_model(
-            files["float"], files[name], "int4", given, trace_layers=False, threads=threads
+            files["float"],
+            files[name],
+            "int4",
+            given,
+            math.inf,
+            trace_layers=False,
+            threads=threads,
         )
     scores = {}
     for name, path in files.items():

@@ -1,7 +1,8 @@
 """Default quantization of two mobile networks, beside NNCF's: error, speed and time to quantize.
 
 Both tools calibrate on 64 crops of eight photographs. Errors are relative RMS of the logits, on 32
-crops of eight other photographs. Speeds are against the float model in ONNX Runtime, on one image.
+new crops of those and on 32 crops of eight other photographs, six of them grey. Speeds are against
+the float model in ONNX Runtime, on one image.
 This needs `timm` and `nncf` besides the `bench` extra.
 """
 
@@ -21,6 +22,7 @@ from benchmarks.quantization import race
 from octavo import quantize_model
 
 NETWORKS = ["mobilenetv3_large_100.ra_in1k", "efficientnet_b0.ra_in1k"]
+CALIBRATED, TESTED = 64, 32
 
 
 def one_by_one(images: np.ndarray) -> list[Arrays]:
@@ -42,7 +44,10 @@ def prepare(folder: Path, samples: list[Arrays]) -> None:
 
 
 def compare(folder: Path, threads: int) -> None:
-    tests = one_by_one(pixels(32, augment=True, sources=other_photos()))
+    crops = pixels(CALIBRATED + TESTED, augment=True)[CALIBRATED:]
+    tests = one_by_one(
+        np.concatenate([crops, pixels(TESTED, augment=True, sources=other_photos())])
+    )
     runs = {
         "float in onnxruntime": onnxruntime(folder / "float.onnx", threads),
         "nncf in onnxruntime": onnxruntime(folder / "nncf.onnx", threads),
@@ -53,20 +58,20 @@ def compare(folder: Path, threads: int) -> None:
     logits = [np.concatenate([run(feeds)["logits"] for feeds in tests]) for run in runs.values()]
     times = [race([run], tests[0], threads)[0] for run in runs.values()]
     for name, found, taken in zip(runs, logits, times, strict=True):
-        error = np.linalg.norm(found - logits[0]) / np.linalg.norm(logits[0])
-        same = np.mean(found.argmax(axis=1) == logits[0].argmax(axis=1))
-        print(
-            f"{folder.name:32}{name:25}error {error:.3f}  top-1 agreement {same:.2f}"
-            f"{taken:7.2f} ms  speed {times[0] / taken:.2f}",
-            flush=True,
-        )
+        line = f"{folder.name:32}{name:25}{taken:6.2f} ms  speed {times[0] / taken:.2f}"
+        for label, part in (("new crops", slice(TESTED)), ("other photos", slice(TESTED, None))):
+            ours, theirs = found[part], logits[0][part]
+            error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+            same = np.mean(ours.argmax(axis=1) == theirs.argmax(axis=1))
+            line += f"  {label}: error {error:.3f}, top-1 agreement {same:.2f}"
+        print(line, flush=True)
 
 
 def main() -> None:
     parser = parser_for(__doc__, NETWORKS)
     parser.add_argument("--only", choices=["prepare", "quantize", "compare"], help="do one step")
     args = parser.parse_args()
-    samples = one_by_one(pixels(64, augment=True))
+    samples = one_by_one(pixels(CALIBRATED, augment=True))
     for folder in (args.models / name for name in args.patterns):
         if not (folder / "nncf.onnx").exists():
             prepare(folder, samples)

@@ -8,7 +8,6 @@ Runtime. This needs `piper-tts` besides the `bench` extra.
 
 import json
 import os
-import pydoc_data.topics
 import re
 import time
 from collections import defaultdict
@@ -27,6 +26,7 @@ from tokenizers import Tokenizer
 
 from benchmarks.arguments import parser_for
 from benchmarks.engines import Arrays, Engine, Run, octavo, onnxruntime
+from benchmarks.models.manual import sentences
 from octavo import quantize_model
 
 WAV2VEC2, WHISPER, VOICES = (
@@ -35,15 +35,9 @@ WAV2VEC2, WHISPER, VOICES = (
     "rhasspy/piper-voices",
 )
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-SENTENCES, CALIBRATED = 64, 20
+SENTENCES, CALIBRATED = sentences(64), 20
 # A job takes the runs of its models and one input, and gives a transcript or a sound.
 Job = Callable[[Sequence[Run], Any], Any]
-
-
-def sentences() -> list[str]:
-    text = " ".join(" ".join(pydoc_data.topics.topics.values()).split())
-    found = re.findall(r"(?<=\. )[A-Z][a-z]+(?: [a-z]+,?){6,24}\.", text)
-    return list(dict.fromkeys(found))[:SENTENCES]
 
 
 @cache
@@ -139,10 +133,10 @@ def float_models(folder: Path, name: str) -> list[Path]:
 
 def inputs_of(folder: Path, name: str) -> list[Any]:
     if name == "piper":
-        return sentences()
+        return SENTENCES
     if not (path := folder / "sentences.npz").exists():
         runs = [onnxruntime(model, 0) for model in float_models(folder, "piper")]
-        np.savez(path, *(speak(runs, text).astype(np.float32) for text in sentences()))
+        np.savez(path, *(speak(runs, text).astype(np.float32) for text in SENTENCES))
     return list(np.load(path).values())
 
 
@@ -198,7 +192,7 @@ def timed_job(
 
 
 def compare(folder: Path, name: str, threads: int) -> None:
-    texts, inputs = sentences()[1::2], inputs_of(folder, name)[1::2]
+    texts, inputs = SENTENCES[1::2], inputs_of(folder, name)[1::2]
     originals = float_models(folder, name)
     quantized = [folder / f"{name}-{number}.onnx" for number in range(len(originals))]
     results = {
@@ -209,7 +203,7 @@ def compare(folder: Path, name: str, threads: int) -> None:
     for label, (answers, seconds) in results.items():
         if name == "piper":
             listener = float_models(folder, "wav2vec2")
-            answers, _ = timed_job("wav2vec2", answers, octavo, listener, threads)
+            answers, _ = timed_job("wav2vec2", answers, onnxruntime, listener, threads)
         errors, reference = sum(map(word_errors, answers, texts)), reference or sum(seconds)
         print(
             f"{name:10}{label:22}{errors} errors in {words} words ({errors / words:.1%})  "

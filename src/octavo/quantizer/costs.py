@@ -33,6 +33,8 @@ _RATES: dict[Precision, _Rates] = {
 }
 # With the last bit, AVX2 can sum fewer products in 16 bits.
 _LAST_BIT_SLOWDOWN = 1.15
+# What follows a dynamic convolution is a step of its own, with a pass over its float results.
+_UNFUSED_SLOWDOWN = 3
 # Each result of a layer reads all its weights, which is what takes the time if it has few rows.
 _BYTE_TIME = 1.5
 # The time for a multiply-add of attention, with its share of the softmax, in integers and in float.
@@ -55,6 +57,7 @@ def layer_time(
     rate = rates.depthwise if layer.is_depthwise else rates.dense
     slowdown = _LAST_BIT_SLOWDOWN if fine and precision == "int8 dynamic" else 1
     elements = results + rows * layer.shape[1] * layer.groups
+    elements *= _UNFUSED_SLOWDOWN if layer.kind == "conv" and precision == "int8 dynamic" else 1
     held = "float" if precision == "int8 weights" else precision
     reading = calls * layer_bytes(layer, held) * _BYTE_TIME
     return rows * layer.size * rate * slowdown + elements * rates.element + reading
