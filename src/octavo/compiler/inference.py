@@ -61,7 +61,8 @@ def infer(
             continue
         read.update(node.operands)  # Even a dynamic node may have made assumptions about them.
         if outputs := typer.outputs(node, typed, stacked):
-            typed.update(zip(node.outputs, outputs, strict=True))
+            for old, new in zip(node.outputs, outputs, strict=True):
+                typed.setdefault(old, new)  # An earlier stage may have given some of them.
             at_hand.update(node.outputs)
         else:
             dynamic += [*(unmade[value] for value in node.operands if value in unmade), node]

@@ -69,5 +69,6 @@ def _overlap_rule(rows: Value, starts: Value, size: Value, *, step: int) -> Tens
 def overlap_add(rows: Array, starts: Array, size: Array, *, step: int) -> Array:
     """Add each of `rows[plane]` to a plane of zeros, from its start on and `step` apart."""
     sums = np.zeros((len(rows), size.item()), rows.dtype)
-    np.add.at(sums, (slice(None), starts[:, None] + step * np.arange(rows.shape[2])), rows)
+    places = starts[:, None] + step * np.arange(rows.shape[2])
+    np.add.at(sums.T, places, rows.transpose(1, 2, 0))
     return sums
