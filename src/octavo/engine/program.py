@@ -110,7 +110,10 @@ class Program:
         except AttributeError:
             return None
         expected, scalars, variant, binding = self._latest
-        if signature != expected or (scalars and any(inputs[i].item() != n for i, n in scalars)):
+        is_repeated = signature == expected
+        for position, number in scalars:
+            is_repeated = is_repeated and inputs[position].item() == number
+        if not is_repeated:
             if [*map(type, inputs)] != self._all_arrays:
                 return None
             for variant in self.variants:
@@ -118,8 +121,7 @@ class Program:
                     break
             else:
                 return None
-            scalars = [(i, inputs[i].item()) for i in variant.executor.plan.scalars]
-            self._latest = signature, scalars, variant, binding
+            self._latest = signature, variant.scalars_of(inputs), variant, binding
         if variant.rest is None:
             return variant.executor.run(binding, inputs)
         return self._stages(inputs, None, is_body=is_body)
@@ -283,6 +285,9 @@ class Variant:
         if self._all_typed and [*map(_dtype_of, arrays)] == self._dtypes:
             return self._bind_arguments(arrays)
         return None
+
+    def scalars_of(self, arrays: Sequence[Array]) -> list[tuple[int, int]]:
+        return [(position, arrays[position].item()) for position in self._scalars]
 
     def _bind_arguments(self, arrays: Sequence[Array]) -> Binding | None:
         shapes = [*map(_shape_of, arrays)]

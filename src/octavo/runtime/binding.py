@@ -7,9 +7,9 @@ import math
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from itertools import starmap
+from dataclasses import dataclass
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +28,8 @@ _BINDINGS_KEPT = 256
 _Header = ctypes.c_int64 * frame.FRAME_HEADER
 
 
-class Binding(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Binding:
     """A plan's sizes for one set of input shapes. `words` are those shapes as the frame takes them.
 
     `with_capacity` has the bindings that differ from this one only in the KV caches' spare rows.
@@ -120,10 +121,13 @@ def guard_values(plan: Plan, shapes: Sequence[Sequence[int]]) -> list[int]:
 
 
 def allocate_outputs(outputs: Iterable[Output]) -> list[Array]:
+    arrays = []
     try:
-        return [*starmap(np.empty, outputs)]
+        for shape, dtype in outputs:  # For a few, this takes half the time of `starmap`.
+            arrays.append(np.empty(shape, dtype))
     except MemoryError as error:
         raise TooLargeError(f"there is no memory for an output: {error}") from None
+    return arrays
 
 
 def address_of(words: array[int]) -> int:
