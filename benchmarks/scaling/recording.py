@@ -7,7 +7,6 @@ kernels' code are put back.
 """
 
 import ctypes
-import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -36,16 +35,15 @@ class TimedStep(NamedTuple):
 
 
 class Recording(NamedTuple):
-    """`serial` is the time outside the kernels, in Python and in the entry point. `alone` is the
-    time of a real run on one thread, taken in turns with the tasks so that drift reaches both."""
+    """One run. `serial` is its time outside the kernels, in Python and in the entry point. `alone`
+    is the time of a real run on one thread, taken just before so that drift reaches both."""
 
     steps: list[TimedStep]
     serial: float
     alone: float
 
 
-def record(model: Path, feeds: Arrays, threads: int, turns: int) -> Recording:
-    """Each task's time is its median over the turns."""
+def record(model: Path, feeds: Arrays, threads: int, turns: int) -> list[Recording]:
     run_alone = partial(octavo(model, 1), feeds)
     pool_of(threads).close()  # Without workers, each step is one call of its kernel.
     with _executors() as executors:
@@ -63,9 +61,19 @@ def record(model: Path, feeds: Arrays, threads: int, turns: int) -> Recording:
     with _replacing_kernels(executors, lambda *_: native()["nothing"]):
         serial = min(warm_seconds(run) for _ in range(20))
     pool_of(threads).reset()
-    steps = zip(rehearsal.steps, zip(*runs, strict=True), strict=True)
-    timed = [TimedStep(*x, np.median(times, 0).tolist()) for x, times in steps]
-    return Recording(timed, serial, statistics.median(alone))
+    return [
+        Recording(list(map(TimedStep, rehearsal.names, rehearsal.teams, times)), serial, one)
+        for times, one in zip(runs, alone, strict=True)
+    ]
+
+
+def steady(recordings: list[Recording]) -> Recording:
+    """Return a run in which each time is its median, and so no task is interrupted."""
+    steps = [
+        same[0]._replace(seconds=np.median([step.seconds for step in same], 0).tolist())
+        for same in zip(*(x.steps for x in recordings), strict=True)
+    ]
+    return Recording(steps, recordings[0].serial, float(np.median([x.alone for x in recordings])))
 
 
 def warm_seconds(action: Callable[[], object]) -> float:
@@ -109,7 +117,7 @@ class _Rehearsal:
 
     def __init__(self, threads: int) -> None:
         self._threads, self._callbacks = threads, []
-        self.script, self.steps = Script(), []
+        self.script, self.names, self.teams = Script(), [], []
 
     def kernel(self, executor: Executor, key: str) -> int:
         self._callbacks.append(_KERNEL(partial(self._note, executor, key)))
@@ -122,7 +130,8 @@ class _Rehearsal:
         step, size = executor.plan.steps[number], partial(_word, _word(words, frame.SIZES))
         team = team_size(size(step.tasks), size(step.cycles), self._threads)
         self.script.add(code_cache.address(key), _code_of(key), shares(size(step.tasks), team))
-        self.steps.append((f"{step.summary.kind} {[*map(size, step.summary.shape)]}", team))
+        self.names.append(f"{step.summary.kind} {[*map(size, step.summary.shape)]}")
+        self.teams.append(team)
         return _KERNEL(code_cache.address(key))(*arguments)
 
 

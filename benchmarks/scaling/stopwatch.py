@@ -46,14 +46,14 @@ class Script:
             self._words += code, share.start, share.stop, *places
             self._words += shares[-1].stop, len(shares), member
 
-    def follow(self, run: Callable[[], object]) -> list[np.ndarray]:
+    def follow(self, run: Callable[[], object]) -> list[list[float]]:
         """Return the seconds of each step's tasks, in a run whose kernels are all `timed`."""
         words = np.array(self._words, np.int64)
         _state[_SHARE] = words.ctypes.data
         for ticks in self._ticks:
             ticks[:] = 0
         run()
-        return [ticks * _tick_seconds() for ticks in self._ticks]
+        return [(ticks * _tick_seconds()).tolist() for ticks in self._ticks]
 
 
 @cache
