@@ -20,6 +20,7 @@ from octavo.engine.given_outputs import deliver, destinations
 from octavo.engine.host_nodes import host_function
 from octavo.engine.plan_cache import PlanCache, Types, compile_plan
 from octavo.errors import InvalidValueError, OctavoError
+from octavo.garbage import collection_paused
 from octavo.graph.assumptions import unguessed_symbol
 from octavo.graph.copying import bodies_of
 from octavo.graph.dims import Undecided, symbol, typical
@@ -254,7 +255,8 @@ class Variant:
             return self.programs[-1].run_as_body
 
         planner = program.plans.plan if program.plans else compile_plan
-        with cache.compiling():  # Other cores compile while this one plans and packs weights.
+        # Other cores compile while this one plans and packs weights.
+        with collection_paused(), cache.compiling():
             load_entry_point(program.target)
             load_address_writer(program.target)
             self.stage, plan = planner(program.graph, input_types, program.target, example)

@@ -44,7 +44,12 @@ def open_onnx(source: bytes | None, files: ModelFiles) -> tuple[Model, Identity]
 
         model = read_onnx(files.path or source or b"", files)
         description, arrays, values = describe(model)
-        identity = identity_of(description, arrays, values)
+        has_other_files = bool(files.found)
+        identity = (
+            identity_of(description, arrays, values)
+            if has_other_files
+            else Identity(digest, values)
+        )
         outline = None
         with suppress(UnsupportedError):
             outline = _outline(description, arrays, identity.digest, file, files)

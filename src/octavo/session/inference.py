@@ -13,6 +13,7 @@ from octavo.dtypes.elements import Array
 from octavo.errors import ClosedError, InvalidTypeError, InvalidValueError
 from octavo.formats.mapping import unchanged
 from octavo.formats.octavo_file import Identity
+from octavo.garbage import collection_paused
 from octavo.graph.model import Port
 from octavo.graph.nodes import Graph, Node, Value
 from octavo.jit.cache import lock
@@ -39,6 +40,7 @@ class Session:
     operators' definitions. `sizes` fixes the input dimensions that have these names.
     """
 
+    @collection_paused()
     def __init__(
         self,
         model: Source | Reference,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from octavo.compiler.fusion import Chain
 from octavo.compiler.lowering.schedule import NoKernel, Schedule
-from octavo.graph.dims import Shape
+from octavo.graph.dims import Dim, Shape
 from octavo.graph.nodes import Node, Value
 from octavo.jit.indices import planned
 from octavo.jit.values import F32
@@ -75,4 +75,5 @@ def _operands(schedule: Schedule, node: Node, output: View) -> Operands:
         softcap=node.attributes["softcap"],
         window=node.attributes["window"],
         zero_nan_rows=bool(node.attributes["zero_nan_rows"]),
+        is_square=isinstance(queries, Dim) and queries == keys,
     )

@@ -16,15 +16,20 @@ from octavo.graph.nodes import Node, Value
 from octavo.graph.primitives import ROW_REDUCTIONS
 from octavo.jit.values import F32, LANES
 from octavo.kernels.access import Access
-from octavo.kernels.elementwise.expressions import obstacle
+from octavo.kernels.elementwise.expressions import cost, obstacle
 from octavo.kernels.elementwise.pointwise import Elementwise
 from octavo.kernels.elementwise.rows import Result, Rows
 from octavo.kernels.elementwise.transposing import Transposing
 from octavo.ops.core.build import expression_shapes
 from octavo.runtime.buffers import Address, View, dense_strides, merge_axes
+from octavo.runtime.staging import at_run_time, multiple_at_run_time
 
 # Trailing axes with up to this many elements are too short to fill vectors by themselves.
 _BLOCK_ELEMENTS = 12
+# A block multiplies the code of an expression, so a costlier one than this gets a smaller block.
+_BLOCK_COST, _COSTLY_BLOCK_ELEMENTS = 16, 4
+# Rows of any multiple of this length need no code for a tail.
+_SHARED_LENGTH = 4 * LANES
 
 
 def lower_map(schedule: Schedule, chains: Sequence[Chain]) -> None:
@@ -75,13 +80,14 @@ def elementwise(
     in its order when its innermost axes are short, and by transposing tiles when they are long.
     """
     views = [*inputs, output]
-    axes, block = _walk(views, len(inputs))
+    most = _BLOCK_ELEMENTS if cost(expr) <= _BLOCK_COST else _COSTLY_BLOCK_ELEMENTS
+    axes, block = _walk(views, len(inputs), most)
     steps = axes[-1][1]
     scattered = [i for i in range(len(inputs)) if steps[i] not in (0, 1)]
     turned: tuple[int, ...] = ()
     if scattered and not block and steps[-1] == 1:
         leader = max(scattered, key=lambda i: _bytes_read(inputs[i]))
-        own_axes, own_block = _walk(views, leader)
+        own_axes, own_block = _walk(views, leader, most)
         across = next((axis for axis in axes if axis[1][leader] == 1), None)
         if own_block and own_axes[-own_block - 1][1][-1] == 1:
             axes, block = own_axes, own_block
@@ -91,7 +97,10 @@ def elementwise(
     shape: Any = tuple(size for size, _ in axes)
     *accesses, stored = _accesses(views, axes)
     along = len(axes) - block - 1
-    fields = (shape[:along], shape[along], shape[along + 1 :], expr, tuple(accesses), stored)
+    # The sizes of a network's layers are left to run time where they do not shape the code.
+    length = shape[along] if block else multiple_at_run_time(shape[along], _SHARED_LENGTH)
+    *accesses, stored = (_with_shared_strides(x, along - bool(turned)) for x in (*accesses, stored))
+    fields = (at_run_time(shape[:along]), length, shape[along + 1 :], expr, tuple(accesses), stored)
     return (
         Transposing(*fields, observed_range, turned)
         if turned
@@ -99,7 +108,16 @@ def elementwise(
     )
 
 
-def _walk(views: Sequence[View], leader: int) -> tuple[list[tuple[Any, Shape]], int]:
+def _with_shared_strides(access: Access, outer: int) -> Access:
+    """Leave to run time the outer strides, and any other that is too long for a shuffle."""
+    strides = (
+        at_run_time(x) if i < outer or typical(x) > _SHARED_LENGTH else x
+        for i, x in enumerate(access.strides)
+    )
+    return Access(access.pointer, tuple(strides))
+
+
+def _walk(views: Sequence[View], leader: int, most: int) -> tuple[list[tuple[Any, Shape]], int]:
     """Return the merged axes in one view's order, and how many of the last make a block: short
     axes through which that view is dense, as it is along the axis before them."""
     ordered = [view.transpose(views[leader].order()) for view in views]
@@ -108,7 +126,8 @@ def _walk(views: Sequence[View], leader: int) -> tuple[list[tuple[Any, Shape]], 
         sizes = tuple(size for size, _ in axes[-block - 2 :])
         dense = tuple(steps[leader] for _, steps in axes[-block - 2 :]) == dense_strides(sizes)
         known = not any(isinstance(size, Dim) for size in sizes[1:])
-        if not (dense and known and 0 < math.prod(sizes[1:]) <= _BLOCK_ELEMENTS):
+        fills_half = known and sizes[-1] > LANES // 2 and all(s in (0, 1) for s in axes[-1][1])
+        if fills_half or not (dense and known and 0 < math.prod(sizes[1:]) <= most):
             return axes, block
     return axes, len(axes) - 1
 
@@ -143,10 +162,15 @@ def _rows(
         and typical(outer[-1][0]) >= LANES // 2
     )
     accesses = _accesses(views, [*outer, (domain[-1], tuple(v.strides[-1] for v in views))])
+    accesses = [_with_shared_strides(x, len(outer) - across) for x in accesses]
     loaded, (stored, *further) = tuple(accesses[: len(inputs)]), accesses[len(inputs) :]
     varying = tuple(i for i, value in enumerate(node.operands) if value.shape[-1:] == domain[-1:])
-    shape, results = tuple(n for n, _ in outer), tuple(map(Result, others, further))
-    return Rows(shape, domain[-1], across, expr, loaded, varying, stored, observed_range, results)
+    length = multiple_at_run_time(domain[-1], LANES)
+    shape, results = (
+        tuple(n if across else at_run_time(n) for n, _ in outer),
+        tuple(map(Result, others, further)),
+    )
+    return Rows(shape, length, across, expr, loaded, varying, stored, observed_range, results)
 
 
 def observe_range(schedule: Schedule, node: Node) -> None:

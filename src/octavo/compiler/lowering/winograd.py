@@ -21,7 +21,7 @@ from octavo.kernels.gemm.im2col import WindowAxis
 from octavo.ops.core.build import as_value, call
 from octavo.ops.onnx.tensor.movement import reshaped
 from octavo.runtime.kernel import Kernel
-from octavo.runtime.staging import RunTimeSize, at_run_time, multiple_at_run_time
+from octavo.runtime.staging import always_at_run_time, at_run_time, multiple_at_run_time
 
 # Transformed filters are eight times as large. Past this many, they save little time for the
 # memory and the start-up that they take.
@@ -69,15 +69,7 @@ def _float(schedule: Schedule, direct: Draft) -> FloatWinograd | None:
         "octavo.PackFloatWinograd", filters, paired=(down.paired, across.paired), width=tile.width
     )
     blocks = patches.blocks(ceil_div(direct.section.n, tile.width))
-    shared: Any = tuple(
-        replace(
-            x,
-            size=at_run_time(x.size),
-            dilation=at_run_time(x.dilation),
-            pad=RunTimeSize(x.pad) if isinstance(x.pad, int) else x.pad,
-        )
-        for x in axes
-    )
+    shared: Any = tuple(axis.shared() for axis in axes)
     patches = replace(
         patches,
         source=at_run_time(patches.source),
@@ -92,7 +84,7 @@ def _float(schedule: Schedule, direct: Draft) -> FloatWinograd | None:
         schedule.view(weights).address,
         schedule.view(w).address,
         at_run_time(direct.section.epilogue),
-        RunTimeSize(blocks) if isinstance(blocks, int) else blocks,
+        always_at_run_time(blocks),
     )
 
 

@@ -48,6 +48,9 @@ class Operands:
     softcap: float
     window: int
     zero_nan_rows: bool
+    # Whether there are as many queries as keys, for any input. Then few queries are little work,
+    # and do not need the decode kernel.
+    is_square: bool = False
 
     @property
     def heads(self) -> Index:
@@ -56,7 +59,7 @@ class Operands:
     @property
     def is_prefill(self) -> Index:
         """1 or 0. A plan holds both kernels, and just one of them has tasks in any run."""
-        return min_size(1, self.queries // MIN_PREFILL_QUERIES)
+        return 1 if self.is_square else min_size(1, self.queries // MIN_PREFILL_QUERIES)
 
     @property
     def max_keys_seen(self) -> Index:

@@ -74,7 +74,9 @@ class Elementwise(Kernel):
             RangeObserver(b, self.observed_range, LANES * math.prod(self.block)),
             self._lanes(),
         )
-        usual, quicker = not self.in_place and is_at_least(self.length, lanes), self.expression
+        is_whole = is_constant(self.length % lanes, 0) and not is_constant(self.length, 0)
+        usual = not self.in_place and (is_whole or is_at_least(self.length, lanes))
+        quicker, scales = self.expression, list[Expr]()
         if usual is not False and b.target.has_fma:
             quicker, scales = without_division(quicker, self.fixed_from(0))
             for scale in scales:
@@ -82,6 +84,7 @@ class Elementwise(Kernel):
         # Short rows and odd scales share the one loop that serves for anything.
         for long in b.either(usual):
             row = Row(b, self, quicker if long else self.expression, observer, lanes, long)
+            row.is_partial = lanes == LANES and not (long or scales or self.in_place)
             self.emit_tasks(b, job, row)
         observer.publish()
 
@@ -98,6 +101,9 @@ class Elementwise(Kernel):
     def emit_tasks(self, b: Builder, job: Job, row: Row) -> None:
         piece, pieces, group = self._division()
         for task in job.tasks():
+            if not self.outer:
+                row.emit([], *section(task, piece, self.length))
+                continue
             stop = min_size(task * group + group, product(self.outer) * pieces)
             for number in b.range(task * group, stop, nonempty=True):
                 *place, part = unravel(number, (*self.outer, pieces))
@@ -143,6 +149,8 @@ class Row:
         self._evaluator = Evaluator(b, expression, self._lanes * self._width)
         self._inputs = {i: kernel.inputs[i] for i in sorted(self._evaluator.operands)}
         self._scalars = kernel.fixed_from(0)
+        # Whether the row is known to be shorter than a vector.
+        self.is_partial = False
         self._uniform = self._evaluator.advance(
             {}, {i: self._spread(self._inputs[i].at()) for i in self._scalars}
         )
@@ -184,6 +192,9 @@ class Row:
 
     def _spans(self, first: Index, end: Index, lead: Vec | None) -> Iterator[Span]:
         length, lanes = self._kernel.length, self._lanes
+        if self.is_partial:
+            yield Span(first, lanes, end - first)
+            return
         if not self._long:
             for span in self._b.spans(end - first):
                 yield Span(first + span.start, lanes, span.count)

@@ -17,7 +17,7 @@ from octavo.jit.values import Index
 from octavo.kernels.gemm.microkernel import Tile
 from octavo.runtime.frame import CYCLES_PER_THREAD
 from octavo.runtime.plan import CACHE_BYTES, THREADS
-from octavo.runtime.staging import RunTimeSize
+from octavo.runtime.staging import always_at_run_time
 
 # The second-level cache, taken as 512 KB if it is not known.
 _CACHE = abbreviated(CACHE_BYTES + (1 - minimum(1, CACHE_BYTES)) * 2**19)
@@ -73,7 +73,7 @@ def blocking_for(
     work = abbreviated(batch * (m + 4)) * abbreviated(columns * k) // (40 * CYCLES_PER_THREAD)
     ways = 1 if is_short else search.best_ways(abbreviated(minimum(THREADS, maximum(1, work))))
     sizes = (max_rows, *search.cut(ways), chunks, chunk)
-    return Blocking(*(RunTimeSize(x) if isinstance(x, int) else x for x in sizes))
+    return Blocking(*map(always_at_run_time, sizes))
 
 
 @dataclass(frozen=True)

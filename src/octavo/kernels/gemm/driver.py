@@ -26,6 +26,7 @@ from octavo.runtime.kernel import Job, Kernel, Regions, Stream
 from octavo.runtime.plan import THREADS
 from octavo.runtime.staging import (
     RunTimeSize,
+    always_at_run_time,
     at_run_time,
     multiple_at_run_time,
     select_at_run_time,
@@ -89,7 +90,7 @@ class Gemm(Kernel):
             shape=at_run_time(source.shape),
             channels=multiple_at_run_time(source.channels, unit),
             in_place=in_place,
-            axes=tuple(replace(axis, size=at_run_time(axis.size)) for axis in source.axes),
+            axes=tuple(axis.shared() for axis in source.axes),
         )
         compiled_n = tuple(x.microkernel.compiled_n(x.n) for x in sections)
         shared = tuple(
@@ -232,8 +233,7 @@ def _upcoming_bytes(source: Im2col, blocking: Blocking) -> Index:
     if typical(source.bytes_per_row) > 2 * typical(source.k) * source.source.dtype.itemsize:
         return RunTimeSize(0)
     is_long = min_size(1, blocking.blocks // (_FEWEST_BLOCKS * THREADS))
-    size = is_long * blocking.block_rows * source.bytes_per_row
-    return RunTimeSize(size) if isinstance(size, int) else size
+    return always_at_run_time(is_long * blocking.block_rows * source.bytes_per_row)
 
 
 def _reads_in_place(target: Target, source: Im2col, microkernel: Microkernel) -> bool:

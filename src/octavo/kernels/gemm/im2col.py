@@ -14,10 +14,11 @@ from functools import reduce
 
 from octavo.graph.dims import product
 from octavo.jit.builder import Builder
-from octavo.jit.indices import is_constant, offset, unravel
+from octavo.jit.indices import is_constant, min_size, offset, unravel
 from octavo.jit.memory import Pointer
 from octavo.jit.values import Index, Vec
 from octavo.kernels.access import Access
+from octavo.runtime.staging import always_at_run_time
 
 _MOST_UNROLLED = 9
 
@@ -35,6 +36,13 @@ class WindowAxis:
     @property
     def reach(self) -> int:
         return self.dilation * (self.kernel - 1) + 1
+
+    def shared(self) -> WindowAxis:
+        """Return this with all but the kernel's size left to run time, for more layers to share."""
+        size, stride, dilation, pad = map(
+            always_at_run_time, (self.size, self.stride, self.dilation, self.pad)
+        )
+        return WindowAxis(size, self.kernel, stride, dilation, pad)
 
 
 @dataclass(frozen=True)
@@ -135,11 +143,14 @@ class Window:
         if not axes:
             return self._first
         far = self._first + offset([axis.reach - 1 for axis in axes], self._strides)
-        if len(axes) == 1 or axes[-2].stride == 1:
+        if len(axes) == 1:
             return far
-        # Several lines of the image are new at once, so fetch those of the next line of outputs.
+        # With a stride, several lines are new at once, so fetch those of the next line of outputs.
+        skipped = axes[-2].stride - 1
         return (
-            far + self._strides[-2] + self._corner[-1] * self._strides[-1] * (axes[-2].stride - 1)
+            far
+            + min_size(skipped, 1) * self._strides[-2]
+            + self._corner[-1] * self._strides[-1] * skipped
         )
 
     def _pieces(self) -> Iterator[tuple[Index, Pointer]]:
