@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from octavo.compiler.inference import Stage, infer
 from octavo.compiler.lowering import lower
@@ -12,8 +12,10 @@ from octavo.graph.assumptions import Assumptions
 from octavo.graph.dims import Undecided
 from octavo.graph.examples import LARGEST_SCALAR, Example, scalar_symbol
 from octavo.graph.nodes import Graph, TensorType
+from octavo.jit import cache
 from octavo.jit.targets.target import Target
-from octavo.runtime.assembly import assemble
+from octavo.runtime.assembly import Step, assemble
+from octavo.runtime.kernel import Kernel, compile_kernel
 from octavo.runtime.plan import Plan
 
 
@@ -27,7 +29,19 @@ def compile_stage(
 
     The `example` decides the branches that depend only on sizes and scalar inputs.
     """
-    stage, schedule, assumptions = schedule_stage(graph, input_types, target, example)
+    started: set[Kernel] = set()
+
+    def start_compiling(step: Step) -> None:
+        """Other cores compile the first layers' kernels while the rest are lowered."""
+        is_kept = isinstance(step.action, Kernel) and step.kind != "sizes"
+        if is_kept and (template := step.split[0]) not in started:
+            started.add(template)
+            compile_kernel(template, target)
+
+    with cache.compiling():
+        stage, schedule, assumptions = schedule_stage(
+            graph, input_types, target, example, start_compiling
+        )
     shapes = {x: t.shape for x, t in zip(graph.inputs, input_types, strict=True) if t}
     guards = [*assumptions.non_negative, *(example.decisions if example else ())]
     for position in stage.scalars:
@@ -51,10 +65,11 @@ def schedule_stage(
     input_types: Sequence[TensorType | None],
     target: Target,
     example: Example | None = None,
+    on_step: Callable[[Step], None] = lambda _: None,
 ) -> tuple[Stage, Schedule, Assumptions]:
     """Choose the steps, without compiling their kernels."""
     with Assumptions().recording() as assumptions:
         stage, typed = infer(graph, input_types, example)
         if example and example.breaks(assumptions.non_negative):
             raise Undecided("a plan for inputs that break its assumptions")
-        return stage, lower(typed, target, optimize(typed, target)), assumptions
+        return stage, lower(typed, target, optimize(typed, target), on_step), assumptions

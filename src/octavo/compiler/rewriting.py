@@ -33,23 +33,38 @@ class Uses:
         return len(self.readers[value]) <= 1
 
 
-def rewrite(graph: Graph, rule: Rule) -> bool:
-    """Visit producers before their readers, and return whether anything changed.
+def rewrite(graph: Graph, *rules: Rule) -> bool:
+    """Apply each rule in turn to the whole graph, and return whether the last changed anything."""
+    is_stale = True
+    for rule in rules:
+        if is_stale:
+            nodes = graph.nodes()
+            uses = Uses(graph, nodes)
+        is_stale = _apply(graph, rule, nodes, uses)
+    return is_stale
+
+
+def _apply(graph: Graph, rule: Rule, nodes: Sequence[Node], uses: Uses) -> bool:
+    """Visit producers before their readers.
 
     A replacement means the same as what it replaces, so it takes that value's name if it has none.
     The step-by-step check finds a step's definition in the original graph by those names.
     """
-    nodes = graph.nodes()
-    uses = Uses(graph, nodes)
     replaced: dict[Value, Value] = {}
+    stale: set[Node | None] = set()
     for node in nodes:
-        node.inputs = [value and replaced.get(value, value) for value in node.inputs]
-        with blaming(node):
+        if node in stale:
+            node.inputs = [value and replaced.get(value, value) for value in node.inputs]
+        try:
             results = rule(node, uses)
+        except Exception:
+            with blaming(node):
+                raise
         if results is not None:
             results = [results] if isinstance(results, Value) else results
             for old, new in zip(node.outputs, results, strict=True):
                 replaced[old] = new
+                stale.update(uses.readers[old])
                 inherit(new, old, node)
                 others = [reader for reader in uses.readers[new] if reader is not node]
                 uses.readers[new] = others + uses.readers[old]
@@ -69,8 +84,8 @@ def made_by(value: Value | None, *operators: str) -> Node | None:
     return node if node and node.op in operators else None
 
 
-def eliminate_common_subexpressions(graph: Graph) -> None:
-    """Compute once what several nodes compute alike."""
+def common_subexpressions() -> Rule:
+    """Return a rule that computes once what several nodes compute alike."""
     seen: dict[Hashable, Node] = {}
 
     def identity(value: Value | None) -> Hashable:
@@ -85,7 +100,7 @@ def eliminate_common_subexpressions(graph: Graph) -> None:
         first = seen.setdefault(key, node)
         return None if first is node else first.outputs
 
-    rewrite(graph, rule)
+    return rule
 
 
 def frozen(attribute: Any) -> Hashable:

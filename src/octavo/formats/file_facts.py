@@ -2,7 +2,9 @@
 
 import hashlib
 import io
+import threading
 import time
+from contextlib import suppress
 from typing import BinaryIO
 
 from octavo.files import FilePath, Stamp, stamp_of
@@ -30,7 +32,7 @@ def settled_stamp(path: FilePath | int) -> Stamp | None:
 
 
 def file_digest(file: BinaryIO) -> str:
-    """Return the SHA-256 of a file that has not been read from yet. It is hashed only once."""
+    """Return the SHA-256 of a file that is at its start. It is hashed only once."""
     if isinstance(file, io.BytesIO):
         return hashlib.sha256(file.getvalue()).hexdigest()
     stamp = settled_stamp(file.fileno())
@@ -40,6 +42,31 @@ def file_digest(file: BinaryIO) -> str:
     if stamp:
         remember("digest", stamp, digest.encode())
     return digest
+
+
+class DigestInProgress:
+    """Hashes a file on another thread during a `with` block, and otherwise when it is asked."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._digest, self._lock = file, "", threading.Lock()
+
+    def result(self) -> str:
+        with self._lock:
+            if not self._digest:
+                self._file.seek(0)
+                self._digest = file_digest(self._file)
+        return self._digest
+
+    def __enter__(self) -> None:
+        with suppress(RuntimeError):  # The system has no more threads.
+            threading.Thread(target=self._try, name="octavo hasher").start()
+
+    def __exit__(self, *error: object) -> None:
+        self._try()
+
+    def _try(self) -> None:
+        with suppress(OSError, MemoryError):  # Asking for the result will meet it again.
+            self.result()
 
 
 def recall(question: str, stamp: Stamp) -> bytes | None:

@@ -22,7 +22,7 @@ import numpy as np
 from octavo.errors import OctavoError
 from octavo.graph.nodes import Graph, Node, Value, constant, untyped
 from octavo.ops.core.interpreter import run_node
-from octavo.ops.core.table import operators
+from octavo.ops.core.table import find
 
 _CONVERSIONS = ("Cast", "CastLike", "Identity")
 _MOVEMENTS = (*_CONVERSIONS, "Gather", "Reshape", "Slice", "Split", "Squeeze", "Transpose")
@@ -73,7 +73,7 @@ def _is_spectrum(value: Value) -> bool:
 
 
 def _is_pointwise(node: Node) -> bool:
-    declared = operators().get(node.op)
+    declared = find(node.op)
     pointwise = node.op in (*_CONVERSIONS, "Where") or (declared and declared.form == "elementwise")
     return bool(pointwise) and len(node.outputs) == 1 and 0 < len(node.inputs) <= 3
 

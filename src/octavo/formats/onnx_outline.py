@@ -17,7 +17,7 @@ from octavo.dtypes.bit_fields import BITS, pack_bits
 from octavo.dtypes.elements import Array, name_of
 from octavo.errors import InvalidModelError, UnsupportedError
 from octavo.formats.container import Entry, compact_json, stored_bytes
-from octavo.formats.file_facts import file_digest
+from octavo.formats.file_facts import DigestInProgress
 from octavo.formats.octavo_file import Identity, build_model, describe, identity_of
 from octavo.formats.onnx_external import ModelFiles, Place, read_bytes
 from octavo.formats.onnx_wire import tensor_contents
@@ -36,10 +36,15 @@ def open_onnx(source: bytes | None, files: ModelFiles) -> tuple[Model, Identity]
         file: BinaryIO = io.BytesIO(source or b"")
         if files.path:
             file = stack.enter_context(files.opened(files.path, "the model file"))
-        digest = file_digest(file)
-        key = cache.key_of(f"outline {digest}", targets.named("generic"), cache.COMPILER)
-        if (entry := cache.read(key)) and (known := _follow(json.loads(entry), file, files)):
+        # Another core hashes a file meanwhile, unless there may be an outline to look for.
+        size_key, digest = (
+            _key(f"outlined size {file.seek(0, io.SEEK_END)}"),
+            DigestInProgress(file),
+        )
+        entry = cache.read(size_key) and cache.read(_key(digest.result()))
+        if entry and (known := _follow(json.loads(entry), file, files)):
             return known
+        stack.enter_context(digest)
         from octavo.formats.onnx_reader import read_onnx
 
         model = read_onnx(files.path or source or b"", files)
@@ -48,14 +53,20 @@ def open_onnx(source: bytes | None, files: ModelFiles) -> tuple[Model, Identity]
         identity = (
             identity_of(description, arrays, values)
             if has_other_files
-            else Identity(digest, values)
+            else Identity(digest.result(), values)
         )
+        digest.result()  # The file is not to be moved in while it is hashed.
         outline = None
         with suppress(UnsupportedError):
             outline = _outline(description, arrays, identity.digest, file, files)
     if outline and len(outline) <= _LARGEST_OUTLINE:  # Only now is the file known to be unchanged.
-        cache.write(key, outline)
+        cache.write(_key(digest.result()), outline)
+        cache.write(size_key, b"yes")
     return model, identity
+
+
+def _key(question: str) -> str:
+    return cache.key_of(f"outline {question}", targets.named("generic"), cache.COMPILER)
 
 
 def _outline(
@@ -65,7 +76,8 @@ def _outline(
         raise UnsupportedError("the external data may change without a new stamp")
     traced = {name: files.place_of(array) for name, array in arrays.items()}
     taken = {place.offset for place in traced.values() if place and place.location is None}
-    offsets = tensor_contents(file, taken)
+    has_lost_weights = any(x.nbytes > _MOST_KEPT_BYTES and not traced[n] for n, x in arrays.items())
+    offsets = tensor_contents(file, taken) if has_lost_weights else {}
     tensors = {}
     for name, array in arrays.items():
         dtype, place = name_of(array.dtype), traced[name]

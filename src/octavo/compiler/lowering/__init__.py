@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pkgutil
 from collections.abc import Callable, Mapping
+from functools import cache
 
 from octavo.compiler.fusion import Fusion, chains_of
 from octavo.compiler.lowering import maps
@@ -11,6 +12,7 @@ from octavo.compiler.lowering.schedule import NoKernel, Schedule
 from octavo.graph.nodes import Graph, Node
 from octavo.jit.targets.target import Target
 from octavo.ops.core.interpreter import blaming
+from octavo.runtime.assembly import Step
 
 # The operators that may be the anchors of a `Fusion`. A node by itself is one chain.
 _CHAIN_LOWERINGS = {
@@ -64,15 +66,25 @@ _LOWERINGS = {
 _CONTROL_LOWERINGS = {"If": "control_flow:branch", "Loop": "control_flow:loop"}
 
 
+@cache
 def _function(name: str) -> Callable[..., None]:
     """Importing every module here would take longer than compiling a small graph does."""
     return pkgutil.resolve_name(f"{__name__}.{name}")
 
 
-def lower(graph: Graph, target: Target, float_reasons: Mapping[str, str]) -> Schedule:
+def lower(
+    graph: Graph,
+    target: Target,
+    float_reasons: Mapping[str, str],
+    on_step: Callable[[Step], None] = lambda _: None,
+) -> Schedule:
+    """`on_step` hears of steps soon after they are added."""
     schedule = Schedule(graph, target, float_reasons, maps.copy)
     for node in schedule.nodes:
+        earlier = len(schedule.steps)
         _lower_node(schedule, node)
+        for step in schedule.steps[earlier:]:
+            on_step(step)
     for value, result in zip(graph.outputs, schedule.outputs, strict=True):
         schedule.copy(schedule.view(value), result)
     return schedule

@@ -19,6 +19,7 @@ from octavo.graph.nodes import Node, Value
 from octavo.jit.indices import planned
 from octavo.jit.values import F32, I32, LANES, U8
 from octavo.kernels.access import Access
+from octavo.kernels.gemm.layouts.byte_panels import BytePanels
 from octavo.kernels.gemm.layouts.nibble_panels import NibblePanels
 from octavo.kernels.gemm.microkernel import Microkernel, Problem
 from octavo.ops.core.build import call
@@ -72,6 +73,8 @@ class Weights:
         else:
             source = schedule.view(matrices) if isinstance(matrices, Value) else matrices
             layout = microkernel.layout(*source.shape[-2:])
+            if isinstance(layout, BytePanels):
+                layout = replace(layout, is_portable=False)
             panels = View.dense(U8, (*source.shape[:-2], planned(layout.size)))
             kernel = packing(source, layout, panels)
             schedule.add(kernel, "pack", panels, arithmetic=name_of(source.dtype))

@@ -26,7 +26,7 @@ from octavo.compiler.passes.separable_pools import pool_by_axes
 from octavo.compiler.passes.signedness import match_signedness
 from octavo.compiler.passes.tables import Tables
 from octavo.compiler.passes.wide_integers import divide_magnitudes, multiply_by_rows
-from octavo.compiler.rewriting import eliminate_common_subexpressions, rewrite
+from octavo.compiler.rewriting import common_subexpressions, rewrite
 from octavo.graph.copying import bodies_of
 from octavo.graph.nodes import Graph
 from octavo.jit.targets.target import Target
@@ -37,8 +37,9 @@ def optimize(graph: Graph, target: Target) -> dict[str, str]:
     products = IntegerProducts()
     for body in (body for node in graph.nodes() for body in bodies_of(node)):
         products.reasons |= optimize(body, target)
-    eliminate_common_subexpressions(graph)
-    for rule in (
+    rewrite(
+        graph,
+        common_subexpressions(),
         dequantize_cast_weights,
         move_in_integers,
         gather_before_widening,
@@ -52,15 +53,18 @@ def optimize(graph: Graph, target: Target) -> dict[str, str]:
         pool_by_axes,
         divide_magnitudes,
         multiply_by_rows,
-    ):
-        rewrite(graph, rule)
+        canonicalize,
+    )
     while rewrite(graph, canonicalize):
         pass
-    rewrite(graph, slice_before_products)
-    rewrite(graph, partial(match_signedness, target))
-    eliminate_common_subexpressions(graph)
-    rewrite(graph, Tables().rule)
-    rewrite(graph, LateReshapes().rule)
+    rewrite(
+        graph,
+        slice_before_products,
+        partial(match_signedness, target),
+        common_subexpressions(),
+        Tables().rule,
+        LateReshapes().rule,
+    )
     merge_maps(graph, target)
     join_row_maps(graph, target)
     fuse_epilogues(graph, target)

@@ -99,6 +99,12 @@ def _kinds(annotation: Any) -> Any:
 _operators: dict[str, Operator] = {}
 # Where some operators are known to be declared, so that using them does not import all the others.
 declared_in: dict[str, str] = {}
+# By domain, where most operators are.
+_USUAL_PACKAGES = {
+    "": ("onnx.math", "onnx.tensor", "onnx.quantization", "onnx.nn"),
+    "com.microsoft": ("microsoft",),
+    "octavo": ("internal",),
+}
 
 
 def _declaration(form: Form) -> Callable[..., Callable[[F], F]]:
@@ -123,17 +129,31 @@ composite = _declaration("composite")
 @cache
 def operators() -> Mapping[str, Operator]:
     """Return the whole table, importing every module of declarations."""
-    import pkgutil
-
-    package = importlib.import_module("octavo.ops")
-    for module in pkgutil.walk_packages(package.__path__, "octavo.ops."):
-        importlib.import_module(module.name)
+    _import_all("octavo.ops")
     return _operators
 
 
-def lookup(name: str) -> Operator:
-    if name not in _operators and name in declared_in:
+def find(name: str) -> Operator | None:
+    """Return an operator if there is one, importing the likely declarations before the others."""
+    if found := _operators.get(name):
+        return found
+    if name in declared_in:
         importlib.import_module(declared_in[name])
-    if found := _operators.get(name) or operators().get(name):
+    for package in _USUAL_PACKAGES.get(name.rpartition(".")[0], ()):
+        if name not in _operators:
+            _import_all(f"octavo.ops.{package}")
+    return _operators.get(name) or operators().get(name)
+
+
+def lookup(name: str) -> Operator:
+    if found := _operators.get(name) or find(name):
         return found
     raise UnsupportedError(f"operator {name} is not supported")
+
+
+@cache
+def _import_all(package: str) -> None:
+    import pkgutil
+
+    for module in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
+        importlib.import_module(module.name)

@@ -14,7 +14,7 @@ from octavo.errors import InvalidModelError, UnsupportedError
 from octavo.graph.model import SPELLINGS
 from octavo.graph.nodes import Node, Value, constant, untyped
 from octavo.ops.core.signatures import check_node, signature
-from octavo.ops.core.table import operators
+from octavo.ops.core.table import find
 
 NEWEST_OPSET = 29
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
@@ -33,7 +33,7 @@ _upgrades: dict[str, list[tuple[int, Upgrade]]] = {}
 
 def is_known(name: str) -> bool:
     """Return whether a model file may use this operator."""
-    return not name.startswith("octavo.") and (name in operators() or name in _RETIRED)
+    return not name.startswith("octavo.") and (name in _RETIRED or find(name) is not None)
 
 
 def upgrade(node: Node, version: int) -> Sequence[Value]:

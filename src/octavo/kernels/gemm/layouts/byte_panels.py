@@ -38,6 +38,8 @@ class BytePanels:
 
     k: Index
     n: Index
+    # Panels that only this target will read do without the bounds, unless it needs them.
+    is_portable: bool = True
 
     @property
     def quads(self) -> Index:
@@ -67,10 +69,12 @@ class BytePanels:
         """`load` gives a span of a row of the matrix."""
         sums = (packed + self.sums_at).view(I32)
         sums.fill(b.constant(0, I32), round_up(self.n, LANES))
-        bounds, ones = _Bounds(b), b.constant(1, I16, 2 * LANES)
+        ones = b.constant(1, I16, 2 * LANES)
+        bounds = _Bounds(b) if self.is_portable or not b.target.has_dot else None
         for first in b.range(0, self.k, STRETCH):
             quads = min_size(QUADS, self.quads - first // 4)
-            bounds.clear()
+            if bounds:
+                bounds.clear()
             for span in b.spans(self.n):
                 panel = (packed + span.start // LANES * self.panel_bytes).view(I8)
                 for quad in b.range(quads):
@@ -80,9 +84,13 @@ class BytePanels:
                     pairs = b.target.pair_products(b.constant(1, U8, 4 * LANES), weights)
                     total = sums + span.start
                     total.store(total.load(LANES) + b.target.pair_sums(pairs, ones))
-                    bounds.include(quad, weights, pairs)
-            bounds.write(packed + self.bounds_at + first // STRETCH * BOUNDS_BYTES, quads)
-        (packed + self.centre_at)[0] = (bounds.caps.value // max_size(1, 4 * self.quads)).cast(U8)
+                    if bounds:
+                        bounds.include(quad, weights, pairs)
+            if bounds:
+                bounds.write(packed + self.bounds_at + first // STRETCH * BOUNDS_BYTES, quads)
+        if bounds:
+            centre = bounds.caps.value // max_size(1, 4 * self.quads)
+            (packed + self.centre_at)[0] = centre.cast(U8)
 
     def _quad(self, b: Builder, load: Callable[[Index, Span], Vec], row: Vec, span: Span) -> Vec:
         """Load four rows as signed bytes, column by column, with zeros beyond the matrix."""
