@@ -25,10 +25,12 @@ from octavo.runtime.buffers import View
 from octavo.runtime.executor import Executor, contiguous
 from octavo.runtime.huge_pages import weight_memory
 from octavo.runtime.plan import Plan
+from octavo.runtime.staging import at_run_time
 
 
 def packing(matrices: View, layout: MatrixLayout, packed: View) -> PackMatrices:
-    return PackMatrices(matrices.shape[:-2], Access.of(matrices), layout, packed.address)
+    batch, source = at_run_time((matrices.shape[:-2], Access.of(matrices)))
+    return PackMatrices(batch, source, layout, packed.address)
 
 
 def _panels_rule(matrices: Value, *, layout: str) -> TensorType:

@@ -59,6 +59,9 @@ class Builder:
         self.arguments = [Vec(self, f"%a{i}", I64) for i in range(arity)]
         self.linkage, self.attributes = "external", "nounwind"
         self.block = "entry"
+        # Strength reduction takes a quarter of LLVM's time. It pays only in innermost loops, and
+        # only in those with many addresses, so a kernel that has none of them clears this.
+        self.reduces_strength = True
         self._slots: list[str] = []
         self._lines: list[str] = []
         self._registers = self._labels = self._loops = 0
@@ -231,9 +234,8 @@ class Builder:
         loops = self._loops = self._loops + 1
         yield position
         position = position + step
-        if self._loops > loops:
-            # This hides an outer loop's counter from LLVM's strength reduction, which is slow
-            # to run and pays only in the innermost loops.
+        if self._loops > loops or not self.reduces_strength:
+            # This hides the counter from LLVM's strength reduction.
             position = position.like(self.emit(f"freeze {position.typed}"))
         counter.value = position
         self._split(position < stop, body, after)

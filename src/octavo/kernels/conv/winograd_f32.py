@@ -130,6 +130,7 @@ class FloatWinograd(Kernel):
         return _BLOCK_PATCHES * self.tile.width + LANES
 
     def emit(self, b: Builder, job: Job) -> None:
+        b.reduces_strength = False
         patches, tile, scratch = self.patches, self.tile, job.scratch
         epilogue, total = EpilogueEmitter(b, self.epilogue), product(patches.grid)
         tiles, transformed = ceil_div(self.columns, tile.width), b.variable(-1)

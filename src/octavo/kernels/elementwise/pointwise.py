@@ -70,6 +70,7 @@ class Elementwise(Kernel):
         return elements * (cost(self.expression) + 4 * len(self.inputs) + 4) // 20
 
     def emit(self, b: Builder, job: Job) -> None:
+        b.reduces_strength = False
         observer, lanes = (
             RangeObserver(b, self.observed_range, LANES * math.prod(self.block)),
             self._lanes(),

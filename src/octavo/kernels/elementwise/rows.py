@@ -117,6 +117,7 @@ class Rows(Kernel):
         return passes
 
     def emit(self, b: Builder, job: Job) -> None:
+        b.reduces_strength = False
         evaluator = Evaluator(b, self.expression, others=self._roots()[1:])
         observer = RangeObserver(b, self.observed_range)
         tasks, lines = self.tasks(), self._lines()

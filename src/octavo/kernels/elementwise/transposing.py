@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
+from octavo.dtypes.elements import Element
 from octavo.graph.dims import ceil_div, product
 from octavo.jit.builder import Builder
-from octavo.jit.indices import is_at_least, max_size, min_size, unravel
+from octavo.jit.indices import max_size, min_size, unravel
 from octavo.jit.memory import Pointer
-from octavo.jit.values import LANES, Index, transpose
+from octavo.jit.values import LANES, Index, Vec, transpose
 from octavo.kernels.elementwise.pointwise import (
     LINE_BYTES,
     TASK_ELEMENTS,
@@ -17,7 +20,7 @@ from octavo.kernels.elementwise.pointwise import (
     Row,
     section,
 )
-from octavo.runtime.kernel import Job, Regions
+from octavo.runtime.kernel import Job, Regions, Subroutine
 
 
 @dataclass(frozen=True)
@@ -76,23 +79,29 @@ def _at_least(size: int, start: Index, stop: Index) -> tuple[Index, Index]:
     return min_size(start, max_size(0, stop - size)), stop
 
 
-def _turn(
-    b: Builder,
-    source: Pointer,
-    step: Index,
-    target: Pointer,
-    pitch: Index,
-    rows: Index,
-    columns: Index,
-) -> None:
+@dataclass(frozen=True)
+class TransposeTile(Subroutine):
     """Set `target[row * pitch + column]` to `source[column * step + row]`."""
-    for squares in b.either(is_at_least(min_size(rows, columns), LANES)):
-        side = LANES if squares else 1
-        for left in b.range(0, columns, side, nonempty=True):
-            column = min_size(left, columns - side)
-            for top in b.range(0, rows, side, nonempty=True):
-                row = min_size(top, rows - side)
-                read, write = source + (column * step + row), target + (row * pitch + column)
-                square = [(read + i * step).load(side) for i in range(side)]
-                for i, line in enumerate(transpose(square)):
-                    (write + i * pitch).store(line)
+
+    dtype: Element
+
+    def emit(self, b: Builder, *arguments: Vec) -> None:
+        source, target = (Pointer.at(address, self.dtype) for address in arguments[:2])
+        step, pitch, rows, columns = arguments[2:]
+        for squares in b.either(min_size(rows, columns) >= LANES):
+            side = LANES if squares else 1
+            for left in b.range(0, columns, side, nonempty=True):
+                column = min_size(columns - side, left)
+                for top in b.range(0, rows, side, nonempty=True):
+                    row = min_size(rows - side, top)
+                    read, write = source + (column * step + row), target + (row * pitch + column)
+                    square = [(read + step * i).load(side) for i in range(side)]
+                    for i, line in enumerate(transpose(square)):
+                        (write + pitch * i).store(line)
+
+
+def _turn(
+    b: Builder, source: Pointer, step: Index, target: Pointer, pitch: Index, *shape: Index
+) -> None:
+    bits = np.dtype(f"u{source.dtype.itemsize}")
+    TransposeTile(bits).bind(b)(source.address, target.address, step, pitch, *shape)

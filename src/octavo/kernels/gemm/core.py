@@ -34,6 +34,7 @@ class PackRows(Subroutine):
 
     def emit(self, b: Builder, *arguments: Vec) -> None:
         (first_row, rows), source, microkernel = arguments, self.source, self.microkernel
+        b.reduces_strength = not microkernel.is_indirect
         plain = not source.axes and len(source.shape) == 1 and microkernel.only_reads(source.k)
         in_place = Access(source.source.at(first_row), source.source.strides) if plain else None
         block = Block(b, self.tile, source.k, 0, first_row, rows, dict(self.scratch), in_place)

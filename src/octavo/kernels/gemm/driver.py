@@ -117,6 +117,7 @@ class Gemm(Kernel):
         return core_regions(microkernel, self.tile, self.source, self.blocking.max_rows)
 
     def emit(self, b: Builder, job: Job) -> None:
+        b.reduces_strength = False
         tile, blocking, scratch = self.tile, self.blocking, tuple(job.scratch.items())
         epilogues = [EpilogueEmitter(b, section.epilogue) for section in self.sections]
         widths = [section.n for section in self.sections]

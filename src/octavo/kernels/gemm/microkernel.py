@@ -121,7 +121,8 @@ class Tile:
     @property
     def heights(self) -> list[int]:
         """The heights that get code. A last, short tile takes the lowest that covers it."""
-        shorter = (2,) if self.coarse else (1, 2, 4)
+        # With several vectors, loading the weights takes as long as two rows of products.
+        shorter = (2,) if self.coarse else (2, 4) if self.vectors > 1 else (1, 2, 4)
         return [*(height for height in shorter if height < self.height), self.height]
 
     @property

@@ -36,6 +36,7 @@ class PackMatrices(Kernel):
         return product(self.batch) * self.layout.k * self.layout.n // 2
 
     def emit(self, b: Builder, job: Job) -> None:
+        b.reduces_strength = False
         for task in job.tasks():
             matrix = self.source.within(unravel(task, self.batch))
             self.layout.emit_packing(

@@ -103,7 +103,7 @@ declared_in: dict[str, str] = {}
 _USUAL_PACKAGES = {
     "": ("onnx.math", "onnx.tensor", "onnx.quantization", "onnx.nn"),
     "com.microsoft": ("microsoft",),
-    "octavo": ("internal",),
+    "octavo": ("internal", "upgrade"),
 }
 
 

@@ -109,16 +109,16 @@ class Int8Microkernel(Microkernel):
         sums = (self.weights.at() + BytePanels(block.k, block.n).sums_at).view(I32)
         accumulators: list[list[Variable]] = [[] for _ in range(height)]
         for number in block.panel_numbers(column):
+            start, points = b.constant(0, I32, LANES), self.weight_zero_points
+            column_sums = (sums + number * LANES).load(LANES) if shifted else start
+            point = points and points.at(number * LANES).load(
+                1 if is_constant(points.strides[-1], 0) else LANES
+            )
             for row, row_accumulators in enumerate(accumulators):
-                total = b.constant(0, I32, LANES)
-                if shifted:
-                    factor = scratch["factors"][top + row * self.has_row_zero_points()]
-                    total = (sums + number * LANES).load(LANES) * factor
-                if points := self.weight_zero_points:
-                    first = points.at(number * LANES)
-                    point = first.load(1 if is_constant(points.strides[-1], 0) else LANES)
-                    total -= point * scratch["row_sums"][top + row]
-                row_accumulators.append(b.variable(total))
+                if shifted and (row == 0 or self.has_row_zero_points()):
+                    start = column_sums * scratch["factors"][top + row]
+                own = start if point is None else start - point * scratch["row_sums"][top + row]
+                row_accumulators.append(b.variable(own))
         return accumulators
 
 
