@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import cast, overload
+from typing import TYPE_CHECKING, cast, overload
 
 from octavo.graph import dims
 from octavo.graph.dims import Index, Size
 from octavo.jit.values import Vec
+
+if TYPE_CHECKING:
+    from octavo.jit.builder import Builder
 
 
 @overload
@@ -62,3 +65,24 @@ def offset(coordinates: Sequence[Index], strides: Sequence[Index]) -> Index:
         if not is_constant(stride, 0) and not is_constant(coordinate, 0):
             total = coordinate * stride + total
     return total
+
+
+class Odometer:
+    """Walks through the consecutive positions of a shape without dividing."""
+
+    def __init__(self, b: Builder, shape: Sequence[Index], first: Index) -> None:
+        self._b, self._shape = b, shape
+        self._position = [b.variable(b.index(x)) for x in unravel(first, shape)]
+
+    @property
+    def position(self) -> list[Vec]:
+        return [variable.value for variable in self._position]
+
+    def advance(self, condition: Vec | int = 1) -> None:
+        carry = self._b.index(condition)
+        for position, size in zip(self._position[:0:-1], self._shape[:0:-1], strict=True):
+            if not is_constant(size, 1):
+                moved = position.value + carry
+                position.value = (moved < size).select(moved, 0)
+                carry = self._b.index(moved >= size)
+        self._position[0].value += carry

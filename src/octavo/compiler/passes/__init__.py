@@ -18,6 +18,7 @@ from octavo.compiler.passes.kernel_fusion import (
 from octavo.compiler.passes.late_reshapes import LateReshapes
 from octavo.compiler.passes.merging import merge_maps
 from octavo.compiler.passes.narrow_constants import gather_before_widening
+from octavo.compiler.passes.one_hot import gather_one_hot
 from octavo.compiler.passes.pool_indices import find_pool_indices
 from octavo.compiler.passes.quantized_movement import move_in_integers
 from octavo.compiler.passes.row_results import join_row_maps
@@ -59,6 +60,7 @@ def optimize(graph: Graph, target: Target) -> dict[str, str]:
         pass
     rewrite(
         graph,
+        gather_one_hot,
         slice_before_products,
         partial(match_signedness, target),
         common_subexpressions(),

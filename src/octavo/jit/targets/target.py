@@ -113,6 +113,11 @@ class Target:
         the low halves of int8 indices name, and gives 0 for a negative index."""
         return None
 
+    def word_permutation(self) -> Callable[[Vec, Vec, Vec], Vec] | None:
+        """Return the instruction, if there is one, that picks from the 64 words of its first and
+        last operands those that the low six bits of the 32 words between them name."""
+        return None
+
     def to_bytes(self, x: Vec, zero_point: Vec, *, fits_int32: bool) -> Vec | None:
         """Round floats, add zero points and saturate to their 8-bit type, or return None if the
         portable way is as quick."""

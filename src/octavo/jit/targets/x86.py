@@ -151,6 +151,9 @@ class Avx512(Avx2):
     def byte_shuffle(self) -> Callable[[Vec, Vec], Vec] | None:
         return partial(self.in_pieces, "llvm.x86.avx512.pshuf.b.512", 64, _U8)
 
+    def word_permutation(self) -> Callable[[Vec, Vec, Vec], Vec] | None:
+        return partial(self.in_pieces, "llvm.x86.avx512.vpermi2var.hi.512", 64, np.dtype(np.uint16))
+
 
 class Avx512Vnni(Avx512):
     name = "avx512vnni"

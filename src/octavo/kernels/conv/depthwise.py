@@ -176,8 +176,9 @@ class Depthwise(Kernel):
         for x in b.range(start):
             (ring + x * LANES).store(self._nothing(b))
         for x in b.range(start, stop):
-            value = (self.source.at(image, y, first + x) + span.start).load(LANES, span.count)
-            value = value.cast(self._working)
+            pixel = self.source.at(image, y, first + x) + span.start
+            (pixel + self.source.strides[1] * down.stride).prefetch()
+            value = pixel.load(LANES, span.count).cast(self._working)
             (ring + x * LANES).store(value if zero_point is None else value - zero_point)
         for x in b.range(stop, count):
             (ring + x * LANES).store(self._nothing(b))

@@ -19,7 +19,7 @@ from typing import cast
 
 from octavo.graph.dims import ceil_div, product
 from octavo.jit.builder import Builder
-from octavo.jit.indices import max_size, min_size, offset, unravel
+from octavo.jit.indices import Odometer, max_size, min_size, offset, unravel
 from octavo.jit.math import fma
 from octavo.jit.memory import Pointer
 from octavo.jit.values import F32, I64, LANES, U8, Index, Multiple, Vec
@@ -27,7 +27,7 @@ from octavo.kernels.access import Access, StagedPointer, emitted
 from octavo.kernels.conv.minimal_filtering import Combination, Filtering, nested_planes
 from octavo.kernels.gemm.core import MultiplyPanels, list_lines
 from octavo.kernels.gemm.epilogue import Epilogue, EpilogueEmitter
-from octavo.kernels.gemm.im2col import Im2col, Odometer, Window, WindowAxis
+from octavo.kernels.gemm.im2col import Im2col, Window, WindowAxis
 from octavo.kernels.gemm.microkernel import Block, Tile
 from octavo.kernels.gemm.microkernels.f32 import FloatMicrokernel
 from octavo.runtime.kernel import Job, Kernel, Regions, Subroutine, even_tasks, unknown

@@ -4,13 +4,20 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from octavo.graph.dims import ceil_div, product
 from octavo.graph.expression import Expr, literal, operands_used, transform
 from octavo.jit.builder import Builder, Span
-from octavo.jit.indices import is_at_least, is_constant, max_size, min_size, offset, unravel
+from octavo.jit.indices import (
+    Odometer,
+    is_at_least,
+    is_constant,
+    max_size,
+    min_size,
+    offset,
+)
 from octavo.jit.memory import Pointer
 from octavo.jit.values import LANES, Index, Vec, deinterleave, interleave, join
 from octavo.kernels.access import Access, StagedPointer, load_span, store_span
@@ -106,9 +113,11 @@ class Elementwise(Kernel):
                 row.emit([], *section(task, piece, self.length))
                 continue
             stop = min_size(task * group + group, product(self.outer) * pieces)
-            for number in b.range(task * group, stop, nonempty=True):
-                *place, part = unravel(number, (*self.outer, pieces))
+            cursor = Odometer(b, (*self.outer, pieces), task * group)
+            for _ in b.range(task * group, stop, nonempty=True):
+                *place, part = cursor.position
                 row.emit(place, *section(part, piece, self.length))
+                cursor.advance()
 
     def along(self, position: int) -> tuple[Index, ...]:
         """Return an input's strides along the length and the block, as a row reads it."""
@@ -157,7 +166,7 @@ class Row:
         )
 
     def emit(
-        self, place: list[Index], first: Index, end: Index, staged: Mapping[int, Pointer] = {}
+        self, place: Sequence[Index], first: Index, end: Index, staged: Mapping[int, Pointer] = {}
     ) -> None:
         """`staged` gives the row's start for the inputs that are to be read from elsewhere."""
         kernel, evaluator, axis = self._kernel, self._evaluator, len(place)

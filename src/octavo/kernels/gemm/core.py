@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from octavo.jit.builder import Builder
+from octavo.jit.indices import Odometer
 from octavo.jit.memory import Pointer
 from octavo.jit.values import I64, U8, Index, Multiple, Vec
 from octavo.kernels.access import Access
 from octavo.kernels.gemm.epilogue import Line
-from octavo.kernels.gemm.im2col import Im2col, Odometer, Window
+from octavo.kernels.gemm.im2col import Im2col, Window
 from octavo.kernels.gemm.microkernel import Block, Microkernel, Tile
 from octavo.runtime.kernel import Regions, Subroutine, unknown
 

@@ -13,8 +13,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 from octavo.graph.dims import product
-from octavo.jit.builder import Builder
-from octavo.jit.indices import is_constant, min_size, offset, unravel
+from octavo.jit.indices import min_size, offset, unravel
 from octavo.jit.memory import Pointer
 from octavo.jit.values import Index, Vec
 from octavo.kernels.access import Access
@@ -85,27 +84,6 @@ class Im2col:
         """How far a walk through the rows advances in the source, on average."""
         step = self.source.strides[-1] * math.prod(axis.stride for axis in self.axes)
         return step * self.source.dtype.itemsize
-
-
-class Odometer:
-    """Walks through the consecutive positions of a shape without dividing."""
-
-    def __init__(self, b: Builder, shape: Sequence[Index], first: Index) -> None:
-        self._b, self._shape = b, shape
-        self._position = [b.variable(b.index(x)) for x in unravel(first, shape)]
-
-    @property
-    def position(self) -> list[Vec]:
-        return [variable.value for variable in self._position]
-
-    def advance(self, condition: Vec | int = 1) -> None:
-        carry = self._b.index(condition)
-        for position, size in zip(self._position[:0:-1], self._shape[:0:-1], strict=True):
-            if not is_constant(size, 1):
-                moved = position.value + carry
-                position.value = (moved < size).select(moved, 0)
-                carry = self._b.index(moved >= size)
-        self._position[0].value += carry
 
 
 class Window:
