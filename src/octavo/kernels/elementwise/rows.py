@@ -168,6 +168,8 @@ class Rows(Kernel):
             for position, span in positions():
                 here: Known = dict(known)
                 slot = position * LANES if rows else span.start
+                if one is passes[len(passes) // 2] and len(passes) > 1 and not rows:
+                    self._prefetch(row, span.start)
                 for expr in one.computes:
                     if expr in stored:
                         here[expr] = (kept[expr] + slot).load(LANES)
@@ -197,6 +199,15 @@ class Rows(Kernel):
             if root in known:
                 first, stride = place(output, 0)
                 store_span(first, 1 if is_constant(stride, 0) else stride, once, known[root])
+
+    def _prefetch(self, row: list[Index], start: Index) -> None:
+        """A middle pass touches no memory, so it fetches this row's output and the next input."""
+        for x in (*(self.inputs[i] for i in self.varying), self.output):
+            if is_constant(x.strides[-1], 1) and not is_constant(x.strides[-2], 0):
+                is_output = x is self.output
+                (x.at(*row, start) + (0 if is_output else x.strides[-2])).prefetch(
+                    to_write=is_output
+                )
 
 
 def _identity(reduction: Expr) -> float:
