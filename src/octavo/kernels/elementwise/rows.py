@@ -201,7 +201,7 @@ class Rows(Kernel):
                 store_span(first, 1 if is_constant(stride, 0) else stride, once, known[root])
 
     def _prefetch(self, row: list[Index], start: Index) -> None:
-        """A middle pass touches no memory, so it fetches this row's output and the next input."""
+        """A middle pass touches no memory, so it fetches the row's output and the next input."""
         for x in (*(self.inputs[i] for i in self.varying), self.output):
             if is_constant(x.strides[-1], 1) and not is_constant(x.strides[-2], 0):
                 is_output = x is self.output
