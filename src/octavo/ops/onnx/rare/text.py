@@ -87,7 +87,8 @@ def tf_idf_vectorizer(
     if X.ndim not in (1, 2):
         raise InvalidValueError(f"X has shape {list(X.shape)}, but must have 1 or 2 axes")
     pool = pool_strings if X.dtype.hasobject else pool_int64s
-    columns, scales = _vocabulary(*map(tuple, (pool, ngram_counts, ngram_indexes, weights)))
+    attributes = tuple(pool), tuple(ngram_counts), tuple(ngram_indexes), tuple(weights)
+    columns, scales = _vocabulary(*attributes)
     rows = np.atleast_2d(X).tolist()
     counts = np.zeros((len(rows), len(scales)), np.float32)
     for row, tokens in zip(counts, rows, strict=True):
