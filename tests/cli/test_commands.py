@@ -163,7 +163,8 @@ def test_names_reach_a_terminal_only_as_text(command, monkeypatch):
 def test_every_command_has_help_and_json(command):
     code, out, _ = octavo(command, "--help")
     assert code == 0
-    assert "--json" in out
+    # These two print what a model or another program says, and no report of their own.
+    assert ("--json" in out) == (command not in ("chat", "exec"))
 
 
 def test_a_stream_of_few_characters_gets_the_whole_table(monkeypatch):

@@ -7,8 +7,11 @@ from support import processes
 from support.small_models import model_of
 
 import octavo
+from octavo.compiler.pipeline import compile_stage
 from octavo.errors import InvalidValueError, TooLargeError, UnsupportedError
-from octavo.jit import cache, compile
+from octavo.formats.onnx_reader import read_onnx
+from octavo.jit import cache, compile, targets
+from octavo.session.feeds import input_types
 
 IMAGE = np.arange(48, dtype=np.float32).reshape(1, 3, 4, 4)
 FAR = 2**30
@@ -112,24 +115,18 @@ def test_a_long_recipe_that_reads_each_step_twice():
     assert (run(body, np.ones(1, np.float32), c=np.ones(20_000, np.float32)) == 2).all()
 
 
-def test_names_do_not_reach_generated_code(tmp_path, monkeypatch):
+def test_names_do_not_reach_generated_code():
     name = 'hostile"); call void @abort()\n'
     model = model_of("g (float[N, 7] x) => (float[N, 7] y) { y = Softsign(x) }")
     (node,), (x,), (y,) = model.graph.node, model.graph.input, model.graph.output
     node.name = x.type.tensor_type.shape.dim[0].dim_param = x.name = node.input[0] = name
     y.name = node.output[0] = f"{name} too"
-    modules, generate = [], compile.generate
-    monkeypatch.setenv("OCTAVO_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(cache, "restore", lambda *_: False)
-    monkeypatch.setattr(cache, "_link", _keeping(cache._link))
-    monkeypatch.setattr(compile, "generate", lambda *a: modules.append(generate(*a)) or modules[-1])
     assert (octavo.InferenceSession(model).run(None, {name: np.ones((2, 7), "f")})[0] == 0.5).all()
-    assert modules and not any("hostile" in str(module) for module in modules)
-
-
-def _keeping(link):
-    """Code that is in use must not be unloaded by linking it again."""
-    return lambda key, *rest: key in cache._loaded or link(key, *rest)
+    loaded, generators = read_onnx(model), {}
+    with cache.collecting(targets.current(), generators) as target:
+        compile_stage(loaded.graph, input_types(loaded.inputs), target)
+    texts = [compile.generate(generator, target).text() for generator in generators.values()]
+    assert texts and not any("hostile" in text for text in texts)
 
 
 def test_a_model_over_two_gigabytes(tmp_path):

@@ -30,14 +30,14 @@ def weight_only(net, rng, x, columns):
 
 @pytest.mark.parametrize("product", [integers, floats, four_bit, weight_only])
 @pytest.mark.parametrize("columns", [(256,), (259, 64, 69)])
-def test_a_lone_row(product, columns):
+def test_one_row(product, columns):
     def built(names):
         rng, net = np.random.default_rng(0), Net()
         x = net.input(normal(rng, 1, DEPTH), names)
         return net, [product(net, rng, x, n) for n in columns]
 
-    lone = check(*built(""), "matmul", tolerance=2e-5)
+    single = check(*built(""), "matmul", tolerance=2e-5)
     net, outputs = built("m")
     with choosing(EVERY_TARGET[TWO_TARGETS[0]]):
-        for got, want in zip(lone, net.program(*outputs).run(net.feeds), strict=True):
+        for got, want in zip(single, net.program(*outputs).run(net.feeds), strict=True):
             assert_same_bits(got, want)

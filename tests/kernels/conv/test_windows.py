@@ -88,6 +88,15 @@ def test_depthwise(name):
     float_convolution("depthwise", shape, attributes)
 
 
+@pytest.mark.parametrize("dilations", [[1, 1], [2, 3]])
+def test_windows_that_are_read_where_they_lie(dilations):
+    rng, attributes = np.random.default_rng(2), {"pads": [2, 1, 0, 3], "strides": [2, 1]}
+    net, x, more = images(lambda *s: whole_range(rng, U8, *s), 36, 2)
+    w = whole_range(rng, I8, 20, 36, 2, 2)
+    y = net.ConvInteger(x, w, U8(77), dilations=dilations, **attributes)
+    check(net, y, "conv", *more, on=["avx512vnni", "avxvnni"])
+
+
 @pytest.mark.parametrize("bias", [2**24 - 9 * 255 * 255 - 1, 2**24, -(2**24) - 1, 2**31 - 1])
 def test_a_depthwise_bias_on_each_side_of_what_floats_hold(bias):
     rng, net = np.random.default_rng(2), Net()

@@ -43,7 +43,7 @@ def floats(net, rng, x, columns):
 
 
 @pytest.mark.parametrize("product", [floats, four_bit])
-def test_a_gate_reads_its_sibling_in_place(product):
+def test_a_gate_reads_the_other_product_in_place(product):
     rng = np.random.default_rng(1)
     net, x, more = rows(lambda *s: normal(rng, *s))
     y = net.Mul(net.Relu(product(net, rng, x, 70)), product(net, rng, x, 70))
