@@ -207,9 +207,10 @@ def test_what_is_not_a_decoder_is_refused(folder):
     onnx.save(onnx.parser.parse_model(text), folder / "model.onnx")
     with pytest.raises(errors.UnsupportedError, match="no integer input of tokens"):
         oc.TextGenerator(folder)
-    (folder / "tokenizer_config.json").write_text("{")
-    with pytest.raises(errors.InvalidModelError, match="not valid JSON"):
-        oc.TextGenerator(folder)
+    for damaged in ("{", ""):
+        (folder / "tokenizer_config.json").write_text(damaged)
+        with pytest.raises(errors.InvalidModelError, match="not valid JSON"):
+            oc.TextGenerator(folder)
 
 
 def test_chat_keeps_a_conversation_and_spells_out_control_characters(folder, monkeypatch):

@@ -49,7 +49,7 @@ class SideFiles:
     def settings(self, name: str, *sections: str) -> dict[str, Any]:
         """Return a JSON object, or a section of it. It is empty if there is none."""
         try:
-            found = json.loads(self.text(name) or "{}")
+            found = {} if (text := self.text(name)) is None else json.loads(text)
         except (ValueError, RecursionError) as error:
             raise InvalidModelError(f'"{self.path(name)}" is not valid JSON: {error}') from None
         for section in sections:
