@@ -115,3 +115,16 @@ def test_a_gate_that_the_samples_never_open_does_not_clip(target):
     assert products(target, bright) == {"uint8 x int8"}
     for run in (in_octavo, in_peer):
         assert error(run(target, bright), in_peer(model, bright)) < 0.02
+
+
+@pytest.mark.parametrize("window", ["strides = [2]", "dilations = [3], pads = [1, 4]"])
+def test_a_convolution_of_loud_and_quiet_sound_finds_a_range_for_each_window(window, target):
+    nodes = f"c = Conv<{window}>(x, w, b)  y = LpNormalization<axis = 1>(c)"
+    arrays = {"w": normal(0, 256, 128, 3), "b": normal(1, 256, scale=1e-3)}
+    model, loudness = model_of((1, 128, 41), nodes, **arrays), np.geomspace(1e-3, 1, 41)
+    unseen, *samples = ({"x": np.float32(normal(i, 1, 128, 41) * loudness)} for i in range(5))
+    report = quantize(model, target, samples=samples)
+    assert [layer.precision for layer in report.layers] == ["int8 dynamic"]
+    assert products(target, unseen) == {"uint8 x int8"}
+    for run in (in_octavo, in_peer):
+        assert error(run(target, unseen), in_peer(model, unseen)) < 0.02

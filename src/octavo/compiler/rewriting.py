@@ -84,6 +84,15 @@ def made_by(value: Value | None, *operators: str) -> Node | None:
     return node if node and node.op in operators else None
 
 
+def before_round_trip(x: Value, uses: Uses) -> Value:
+    """Look through reshapes that end in the shape that they began with, and that nothing else
+    reads."""
+    inner = x
+    while (move := made_by(inner, "Reshape")) and uses.is_private(inner := move.operands[0]):
+        x = inner if inner.shape == x.shape else x
+    return x
+
+
 def common_subexpressions() -> Rule:
     """Return a rule that computes once what several nodes compute alike."""
     seen: dict[Hashable, Node] = {}

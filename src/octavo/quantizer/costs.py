@@ -57,7 +57,8 @@ def layer_time(
     rate = rates.depthwise if layer.is_depthwise else rates.dense
     slowdown = _LAST_BIT_SLOWDOWN if fine and precision == "int8 dynamic" else 1
     elements = results + rows * layer.shape[1] * layer.groups
-    elements *= _UNFUSED_SLOWDOWN if layer.kind == "conv" and precision == "int8 dynamic" else 1
+    if layer.kind == "conv" and precision == "int8 dynamic":
+        elements = _UNFUSED_SLOWDOWN * (results + rows * layer.shape[1] * layer.taps)
     held = "float" if precision == "int8 weights" else precision
     reading = calls * layer_bytes(layer, held) * _BYTE_TIME
     return rows * layer.size * rate * slowdown + elements * rates.element + reading

@@ -36,6 +36,7 @@ _WEIGHTS = {
 }
 # The smallest tables, such as those of positions, stay in float up to this share of all weights.
 _NEGLIGIBLE_SHARE = 0.01
+_MOST_UNFOLDED = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,14 +82,19 @@ class Layer:
         return self.groups > 1 and self.shape[:2] == (self.groups, 1)
 
     @property
-    def is_pointwise(self) -> bool:
-        """Whether this is a convolution that multiplies each position's channels by a matrix."""
+    def taps(self) -> int:
+        return math.prod(self.shape[2:])
+
+    @property
+    def unfolds(self) -> bool:
+        """Whether this is a convolution that a few slices make a matrix product: a pointwise one,
+        or a short one along one axis."""
+        given = self.node.attributes
         if self.kind != "conv" or self.node.op != "Conv" or self.groups > 1:
             return False
-        given = self.node.attributes
-        return {*self.shape[2:], *given.get("strides", ())} == {1} and not any(
-            given.get("pads", ())
-        )
+        if len(self.shape) == 3:
+            return self.taps <= _MOST_UNFOLDED and "SAME" not in given.get("auto_pad", "")
+        return {self.taps, *given.get("strides", ())} == {1} and not any(given.get("pads", ()))
 
     @property
     def phases(self) -> int:

@@ -173,7 +173,7 @@ def _schemes(
     static = StaticScheme(context, layers, samples, cautious=mode == "auto")
     if mode == "static":
         return [static]
-    return [static, *(DynamicScheme(context, last_bit=x, pointwise=True) for x in (False, True))]
+    return [static, *(DynamicScheme(context, last_bit=x, unfolding=True) for x in (False, True))]
 
 
 def _write(document: Document, path: Path) -> list[Path]:

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from octavo.compiler.passes.attention import fuse_attention
+from octavo.compiler.passes.attention import fuse_attention, unflatten_softmax
 from octavo.compiler.passes.block_products import multiply_blocks
 from octavo.compiler.passes.canonical import canonicalize
 from octavo.compiler.passes.cast_weights import dequantize_cast_weights
@@ -47,6 +47,7 @@ def optimize(graph: Graph, target: Target) -> dict[str, str]:
         absorb_row_zero_points,
         multiply_blocks,
         sort_groups,
+        unflatten_softmax,
         fuse_integer_attention,
         products.rule,
         fuse_attention,

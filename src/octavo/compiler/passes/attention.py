@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from octavo.compiler.rewriting import Uses, made_by
+from octavo.compiler.rewriting import Uses, before_round_trip, made_by
 from octavo.graph.dims import product
 from octavo.graph.expression import operand, where
 from octavo.graph.nodes import Node, Value
@@ -27,6 +27,16 @@ class _Scores(NamedTuple):
     keep: Value | None = None
 
 
+def unflatten_softmax(node: Node, uses: Uses) -> Value | None:
+    """Before opset 13 a softmax flattens its input, which would hide the product behind it."""
+    if node.op != "Softmax" or not (move := made_by(rows := node.operands[0], "Reshape")):
+        return None
+    x, by_row = move.operands[0], rows.ndim == 2 and node.attributes["axis"] in (1, -1)
+    if not by_row or x.ndim < 3 or x.shape[-1] != rows.shape[-1] or not uses.is_private(rows):
+        return None
+    return reshaped(op.Softmax(x, axis=-1), rows.shape)
+
+
 def fuse_attention(node: Node, uses: Uses) -> Value | None:
     if node.op == "Concat" and len(node.inputs) == 1:
         return node.operands[0]  # PyTorch puts one on each past, which would hide that it grows.
@@ -38,7 +48,7 @@ def fuse_attention(node: Node, uses: Uses) -> Value | None:
 def _spelled_out(node: Node, uses: Uses) -> Value | None:
     weights, v = node.operands
     unguarded = without_nan_guard(weights)
-    softmax = made_by(unguarded, "Softmax")
+    softmax = made_by(before_round_trip(unguarded, uses), "Softmax")
     if not softmax or not uses.is_private(weights) or weights.ndim not in (3, 4):
         return None
     if softmax.attributes["axis"] % weights.ndim != weights.ndim - 1:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import numpy as np
 
 from octavo.compiler.passes.attention import number, scores_of, transposed, without_nan_guard
-from octavo.compiler.rewriting import Uses, made_by
+from octavo.compiler.rewriting import Uses, before_round_trip, made_by
 from octavo.graph.assumptions import require_at_most
 from octavo.graph.dims import Dim
 from octavo.graph.nodes import Node, Value
@@ -27,7 +27,7 @@ def fuse_integer_attention(node: Node, uses: Uses) -> Value | None:
     if node.op != "Div" or not (weighing := made_by(node.operands[0], "MatMul")):
         return None
     weights, v = weighing.operands[0], _codes(weighing.operands[1], ZERO_POINT)
-    if not v or weights.ndim not in (3, 4) or not (softmax := _softmax_behind(weights)):
+    if not v or weights.ndim not in (3, 4) or not (softmax := _softmax_behind(weights, uses)):
         return None
     if _floor_of(node.operands[1], "ReduceSum", weights) != 1:
         return None
@@ -82,7 +82,7 @@ def _floor_of(x: Value, reduction: str, data: Value) -> float | None:
     return number(raised.operands[1]) if axes and number(axes) in (-1, data.ndim - 1) else None
 
 
-def _softmax_behind(weights: Value) -> Node | None:
+def _softmax_behind(weights: Value, uses: Uses) -> Node | None:
     rounding = made_by(_codes(weights, 0), "QuantizeLinear")
     if not rounding or not _has_unit_steps(rounding, 0) or rounding.attributes["precision"] > 1:
         return None
@@ -92,6 +92,6 @@ def _softmax_behind(weights: Value) -> Node | None:
     shares, (top, peak) = product.operands[0], factor.operands
     if number(top) != HEAVIEST or not 0 < (_floor_of(peak, "ReduceMax", shares) or 0) <= _TINY:
         return None
-    softmax = made_by(without_nan_guard(shares), "Softmax")
+    softmax = made_by(before_round_trip(without_nan_guard(shares), uses), "Softmax")
     is_by_row = softmax and softmax.attributes["axis"] % shares.ndim == shares.ndim - 1
     return softmax if is_by_row and shares.shape == weights.shape else None

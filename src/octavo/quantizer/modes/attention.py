@@ -51,7 +51,9 @@ class Attention:
 def long_attention(context: Context, feeds: Feeds) -> list[Attention]:
     """Return the float32 attention that is long enough on these feeds to gain from integers."""
     links = context.links
-    found = {x: pair for x in links.nodes if x.op == "Softmax" and (pair := _around(links, x))}
+    # One of an old opset has become another operator, which names it.
+    softmaxes = (x for x in links.nodes if x.attributes.get("operator", x.op) == "Softmax")
+    found = {x: pair for x in softmaxes if (pair := _around(links, x))}
     shapes: dict[Value, tuple[int, ...]] = {}
     calls = Counter[Value]()
 
@@ -77,6 +79,11 @@ def long_attention(context: Context, feeds: Feeds) -> list[Attention]:
 def _around(links: Links, softmax: Node) -> tuple[Node, Node] | None:
     """Find the products, if nothing else sees the scores, whose mean will change."""
     shares = softmax.outputs[0]
+    # An export that can also give the weights reshapes them by head, and back.
+    if (split := links.only_reader(shares, "Reshape")) and (
+        merge := links.only_reader(split.outputs[0], "Reshape")
+    ):
+        shares = merge.outputs[0]
     if [x and x.op for x in links.readers[shares]] == ["IsNaN", "Where"]:
         shares = next(filter(None, links.readers[shares][1:])).outputs[0]
     weighing = links.only_reader(shares, "MatMul")

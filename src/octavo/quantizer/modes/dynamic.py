@@ -44,12 +44,12 @@ class _Rows(NamedTuple):
 
 
 class DynamicScheme:
-    """With `pointwise`, such convolutions are products too, with a row for each position."""
+    """With `unfolding`, convolutions that allow it are products too, with a row for each window."""
 
     def __init__(
-        self, context: Context, *, last_bit: bool = False, pointwise: bool = False
+        self, context: Context, *, last_bit: bool = False, unfolding: bool = False
     ) -> None:
-        self._pointwise, self._filters = pointwise, dict[Tie, Channels]()
+        self._unfolding, self._filters = unfolding, dict[Tie, Channels]()
         self.refinements = {EQUALIZATION: True, LAST_BIT: last_bit}
         self._context, self._groups = context, layers_by_input(context.layers)
         self._factors: dict[Value, Array] = {}
@@ -57,7 +57,7 @@ class DynamicScheme:
         self._weight_only = WeightOnly()
 
     def precision_of(self, layer: Layer) -> Precision:
-        multiplies = layer.kind == "matmul" or (self._pointwise and layer.is_pointwise)
+        multiplies = layer.kind == "matmul" or (self._unfolding and layer.unfolds)
         return "int8 dynamic" if multiplies else "int8 weights"
 
     def apply(self, editor: Editor, layers: Sequence[Layer]) -> None:
@@ -68,12 +68,12 @@ class DynamicScheme:
                 weights = self.weights_of(layer, factors)
                 if (x := layer.input) not in rows:
                     scaled = x if factors is None else editor.add("Mul", x, 1 / factors)
-                    fine = self.refinements[LAST_BIT]
-                    rows[x] = self._rows_of(editor, scaled, weights.codes.shape[1], fine)
+                    depth = 0 if self.refinements[LAST_BIT] else weights.codes.shape[1]
+                    rows[x] = self._rows_of(editor, [scaled], depth)
                 codes = matrix_of(editor, weights, layer.tie in self._context.tables)
                 product = _multiply(editor, layer, rows[x], weights, codes)
                 editor.replace(layer.node.outputs[0], product)
-            elif self._pointwise and layer.is_pointwise:
+            elif self._unfolding and layer.unfolds:
                 self._convolve(editor, layer)
             elif layer.kind == "table":
                 _look_up(editor, layer, self.weights_of(layer))
@@ -82,15 +82,15 @@ class DynamicScheme:
                 editor.replace_inputs(layer.node, {layer.position: restored})
 
     def _convolve(self, editor: Editor, layer: Layer) -> None:
-        (width, depth), rank = layer.shape[:2], len(layer.shape)
+        rank = len(layer.shape)
         if layer.tie not in self._filters:
-            matrix, reach = layer.array().reshape(width, depth), self._context.reach
-            self._filters[layer.tie] = quantize_channels(matrix, reach, pair_scales(matrix))
+            matrix = np.moveaxis(layer.array(), 1, -1).reshape(layer.shape[0], -1)
+            least = pair_scales(matrix)
+            self._filters[layer.tie] = quantize_channels(matrix, self._context.reach, least)
         weights = self._filters[layer.tie]
         x = editor.add("Transpose", layer.input, perm=(0, *range(2, rank), 1))
-        y = _multiply(
-            editor, layer, self._rows_of(editor, x, depth, True), weights, weights.columns
-        )
+        rows = self._rows_of(editor, _taps_of(editor, layer, x) if rank == 3 else [x])
+        y = _multiply(editor, layer, rows, weights, weights.columns)
         y = y if layer.bias is None else editor.add("Add", y, layer.bias)
         channels_first = (0, rank - 1, *range(1, rank - 1))
         editor.replace(layer.output, editor.add("Transpose", y, perm=channels_first))
@@ -117,27 +117,43 @@ class DynamicScheme:
             self._factors[key] = equalizing_factors(self._context.links, readers)
         return self._factors[key]
 
-    def _rows_of(self, editor: Editor, x: Value, depth: int, fine: bool) -> _Rows:
+    def _rows_of(self, editor: Editor, parts: Sequence[Value], coarse_depth: int = 0) -> _Rows:
+        """A row is that of each part in turn. Given its length, it may give up its last bit."""
         add, zero, top = editor.add, np.float32(0), 2 * self._context.reach + 1
-        low = add("Min", editor.reduce("ReduceMin", x, [-1]), zero)
-        width = add("Sub", add("Max", editor.reduce("ReduceMax", x, [-1]), zero), low)
-        scales = add("Div", width, np.float32(top))
-        if not (fine or self._context.reduce_range):
-            wanted = add(
-                "Div", editor.reduce("ReduceL2", x, [-1]), np.float32(_ROW_STEPS * depth**0.5)
-            )
+        low = add("Min", *(editor.reduce("ReduceMin", x, [-1]) for x in parts), zero)
+        high = add("Max", *(editor.reduce("ReduceMax", x, [-1]) for x in parts), zero)
+        scales = add("Div", width := add("Sub", high, low), np.float32(top))
+        if coarse_depth and not self._context.reduce_range:
+            norm = editor.reduce("ReduceL2", parts[0], [-1])
+            wanted = add("Div", norm, np.float32(_ROW_STEPS * coarse_depth**0.5))
             scales = add("Max", scales, add("Min", wanted, add("Div", width, np.float32(127))))
-        return _quantize_rows(editor, x, low, add("Max", scales, _LEAST_SCALE))
+        return _quantize_rows(editor, parts, low, add("Max", scales, _LEAST_SCALE))
 
 
-def _quantize_rows(editor: Editor, x: Value, low: Value, scales: Value) -> _Rows:
-    add = editor.add
+def _taps_of(editor: Editor, layer: Layer, x: Value) -> list[Value]:
+    """Return what each tap reads of `[batch, position, channel]`."""
+    given = layer.node.attributes
+    (stride,), (dilation,) = (given.get(name) or (1,) for name in ("strides", "dilations"))
+    before, after = given.get("pads") or (0, 0)
+    if before or after:
+        x = editor.add("Pad", x, np.array([0, before, 0, 0, after, 0], np.int64))
+    if layer.taps == stride == 1:
+        return [x]
+    ends = (
+        (tap * dilation, (tap + 1 - layer.taps) * dilation or 2**62, 1, stride)
+        for tap in range(layer.taps)
+    )
+    return [editor.add("Slice", x, *np.array(four, np.int64)[:, None]) for four in ends]
+
+
+def _quantize_rows(editor: Editor, parts: Sequence[Value], low: Value, scales: Value) -> _Rows:
+    add, unit = editor.add, (np.float32(1), np.uint8(0))
     inverse = add("Reciprocal", scales)
     zero_points = add("Round", add("Neg", add("Mul", low, inverse)))
-    shifted = add("Add", add("Mul", x, inverse), zero_points)
-    unit = np.float32(1), np.uint8(0)
-    codes, whole = (add("QuantizeLinear", value, *unit) for value in (shifted, zero_points))
-    return _Rows(codes, scales, add("Cast", whole, to=TensorProto.INT32))
+    shifted = (add("Add", add("Mul", x, inverse), zero_points) for x in parts)
+    *codes, whole = (add("QuantizeLinear", value, *unit) for value in (*shifted, zero_points))
+    joined = add("Concat", *codes, axis=-1) if codes[1:] else codes[0]
+    return _Rows(joined, scales, add("Cast", whole, to=TensorProto.INT32))
 
 
 def matrix_of(editor: Editor, weights: Channels, is_table: bool) -> Operand:

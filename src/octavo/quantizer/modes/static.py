@@ -61,7 +61,7 @@ class StaticScheme:
     def __init__(
         self, context: Context, layers: Sequence[Layer], samples: Sequence[Feeds], cautious: bool
     ) -> None:
-        self._context, self._others = context, DynamicScheme(context, pointwise=cautious)
+        self._context, self._others = context, DynamicScheme(context, unfolding=cautious)
         layers = [layer for layer in layers if layer.kind in ("matmul", "conv", "projection")]
         readers: dict[Probe, list[Layer]] = {}
         for layer in layers:
@@ -208,7 +208,9 @@ class StaticScheme:
 def _poorly_known(links: Links, rows: Mapping[Layer, int], samples: int) -> set[Layer]:
     """Return the products that see one row for each sample, as after global pooling, and those
     whose input such a product gates. New inputs can exceed their ranges many times over."""
-    able = [layer for layer in rows if layer.kind == "matmul" or layer.is_pointwise]
+    able = [
+        layer for layer in rows if layer.kind == "matmul" or (layer.unfolds and layer.taps == 1)
+    ]
     lone = {layer for layer in able if rows[layer] <= samples}
     gated = set()
     for layer in lone:
