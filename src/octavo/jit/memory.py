@@ -79,7 +79,8 @@ class Pointer:
         elif count is None:
             b.write(f"store {value.typed}, ptr {self.ir}, align 1")
         elif isinstance(count, int):
-            self.store(value[:count])
+            if count:
+                self.store(value[:count])
         elif value.dtype.itemsize in b.target.masked_sizes:
             value = widen(value, _maskable(value.lanes))
             operands = [value.typed, f"ptr {self.ir}", b.first_lanes(count, value.lanes).typed]
