@@ -40,7 +40,8 @@ def test_an_outline_gives_the_same_model(name, external, tmp_path, reopen):
     path = tmp_path / "model.onnx"
     onnx.save(MODELS[name]()[0], path, save_as_external_data=external, size_threshold=100)
     first, second = load(path), reopen(path)
-    assert identify(second.model).digest == second.identity.digest == first.identity.digest
+    assert identify(second.model).digest == identify(first.model).digest
+    assert second.identity.digest == first.identity.digest
     assert second.files == first.files
 
 

@@ -33,9 +33,15 @@ def test_kernels_call_no_library(name):
     [
         *(
             (family, name, instruction, accumulators)
-            for family in ("8-bit product", "dynamic product", "convolution", "4-bit product")
+            # With AVX-512, 32 columns take 8 x 2 vectors, and 4-bit weights keep float sums too.
+            for family, widest in (
+                ("8-bit product", 24),
+                ("dynamic product", 24),
+                ("convolution", 16),
+                ("4-bit product", 12),
+            )
             for name, instruction, accumulators in (
-                ("avx512vnni", "vpdpbusd.*zmm", 24),
+                ("avx512vnni", "vpdpbusd.*zmm", widest),
                 ("avxvnni", "{vex}.*vpdpbusd.*ymm", 12),
                 ("i8mm", "usmmla", 24),
                 ("neondot", "sdot", 24),

@@ -8,7 +8,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
 
@@ -294,6 +294,29 @@ class Multiple(Vec):
 
     def __mod__(self, other: Number) -> Any:
         return 0 if isinstance(other, int) and self.unit % other == 0 else Vec.__mod__(self, other)
+
+
+class Small(Vec):
+    """An index from 0 to 2**31, such as a task's number. It divides in 32 bits, which is quicker on
+    older processors and spares LLVM a branch for that."""
+
+    __slots__ = ()
+
+    def __init__(self, index: Vec) -> None:
+        super().__init__(index.b, index.ir, I64)
+
+    def __floordiv__(self, other: Number) -> Vec:
+        return self._divided(Vec.__floordiv__, other)
+
+    def __mod__(self, other: Number) -> Vec:
+        return self._divided(Vec.__mod__, other)
+
+    def _divided(self, divide: _Operator, divisor: Number) -> Vec:
+        if isinstance(divisor, Vec):
+            divisor = divisor.at_most(2**32 - 1).cast(U32)
+        else:
+            divisor = min(cast("int", divisor), 2**32 - 1)
+        return Small(divide(self.cast(U32), divisor).cast(I64))
 
 
 def join(parts: Sequence[Vec]) -> Vec:

@@ -19,7 +19,7 @@ from octavo.jit import cache
 from octavo.jit.indices import max_size, min_size
 from octavo.jit.memory import Pointer
 from octavo.jit.targets.target import Target
-from octavo.jit.values import I32, I64, U8, Vec
+from octavo.jit.values import I32, I64, U8, Small, Vec
 from octavo.runtime import frame
 from octavo.runtime.buffers import Address
 from octavo.runtime.staging import Argument, split_arguments, with_arguments
@@ -81,7 +81,7 @@ class Job:
         """Loop over the tasks that this thread gets."""
         task = self._b.variable(self._first)
         with self._b.loop() as proceed_if:
-            yield task.value
+            yield Small(task.value)
             task.value = self._b.call(self._claim, self._worker)
             proceed_if(task.value >= 0)
 

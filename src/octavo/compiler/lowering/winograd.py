@@ -79,7 +79,7 @@ def _float(schedule: Schedule, direct: Draft) -> FloatWinograd | None:
     )
     return FloatWinograd(
         patches,
-        multiple_at_run_time(direct.section.n, LANES),
+        tile.shared_n(direct.section.n),
         tile,
         schedule.view(weights).address,
         schedule.view(w).address,

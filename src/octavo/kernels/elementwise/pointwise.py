@@ -92,7 +92,8 @@ class Elementwise(Kernel):
         # Short rows and odd scales share the one loop that serves for anything.
         for long in b.either(usual):
             row = Row(b, self, quicker if long else self.expression, observer, lanes, long)
-            row.is_partial = lanes == LANES and not (long or scales or self.in_place)
+            is_short = not (long or scales or self.in_place or is_constant(self.length, 0))
+            row.is_partial = is_short and lanes == LANES
             self.emit_tasks(b, job, row)
         observer.publish()
 

@@ -94,8 +94,7 @@ class Gemm(Kernel):
         )
         compiled_n = tuple(x.microkernel.compiled_n(x.n) for x in sections)
         shared = tuple(
-            Section(multiple_at_run_time(x.n, LANES), x.microkernel, at_run_time(x.epilogue))
-            for x in sections
+            Section(tile.shared_n(x.n), x.microkernel, at_run_time(x.epilogue)) for x in sections
         )
         return cls(at_run_time(batch), source, tile, shared, compiled_n, blocking, upcoming)
 

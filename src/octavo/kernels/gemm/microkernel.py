@@ -22,7 +22,7 @@ from octavo.kernels.access import Access
 from octavo.kernels.gemm.layouts.nibble_panels import NibblePanels
 from octavo.kernels.gemm.packing import MatrixLayout
 from octavo.runtime.kernel import Regions
-from octavo.runtime.staging import RunTimeSize
+from octavo.runtime.staging import RunTimeSize, multiple_at_run_time
 
 # For each row of a tile, a vector of accumulators for each panel.
 Accumulators: TypeAlias = Sequence[Sequence[Variable]]
@@ -86,6 +86,11 @@ class Tile:
     @property
     def width(self) -> int:
         return self.vectors * LANES
+
+    def shared_n(self, n: Index) -> Index:
+        """Leave N to run time if it is whole panels. Whole tiles need no code for a tail."""
+        is_whole = isinstance(n, int) and self.vectors in (2, 4) and n % self.width == 0
+        return multiple_at_run_time(n, self.width if is_whole else LANES)
 
     def reach(self, n: Index) -> tuple[Index, int]:
         """Return how many of the columns a tile may start in, and the step from one to the next."""
