@@ -4,7 +4,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from octavo.errors import OctavoError as OctavoError
-from octavo.garbage import collection_paused
 
 if TYPE_CHECKING:
     from octavo.compat.binding import IOBinding as IOBinding
@@ -82,6 +81,11 @@ __all__ = ["OctavoError", *_MODULES]
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'octavo' has no attribute {name!r}")
+    from octavo.garbage import collection_paused
+
+    with collection_paused():
+        from octavo.garbage import collection_paused
+
     with collection_paused():
         globals()[name] = value = getattr(import_module(_MODULES[name]), name)
     return value

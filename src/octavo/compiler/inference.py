@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
 
 from octavo.compiler.control_flow import ControlFlow, concatenated
 from octavo.compiler.rewriting import inherit
 from octavo.compiler.scalars import Scalars, is_known
+from octavo.compiler.stage import Stage
 from octavo.dtypes.elements import element
 from octavo.graph.appending import stacked_sequences
 from octavo.graph.assumptions import resolve
@@ -17,25 +17,6 @@ from octavo.graph.examples import Example
 from octavo.graph.nodes import Graph, Node, TensorType, Value, topological_order
 from octavo.ops.core.build import build
 from octavo.ops.core.interpreter import blaming
-
-
-@dataclass
-class Stage:
-    """A graph cut in three.
-
-    A plan computes the values `results` from the `arguments`. Then the `dynamic` nodes run on
-    arrays, since only that reveals their outputs' types. What needs those is the `rest`, which is
-    None if nothing does. The plan has symbols for the values of the inputs at positions `scalars`.
-    `inlined` has the branch that took the place of each If, by the names of the If's outputs.
-    """
-
-    arguments: list[Value]
-    results: list[Value]
-    dynamic: list[Node]
-    rest: Graph | None
-    rest_types: list[TensorType | None]
-    scalars: list[int]
-    inlined: dict[str, str]
 
 
 def infer(

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from octavo.compiler.inference import Stage, infer
+from octavo.compiler.inference import infer
 from octavo.compiler.lowering import lower
 from octavo.compiler.lowering.schedule import Schedule
 from octavo.compiler.passes import optimize
+from octavo.compiler.stage import Stage
 from octavo.graph.assumptions import Assumptions
 from octavo.graph.dims import Undecided
 from octavo.graph.examples import LARGEST_SCALAR, Example, scalar_symbol

@@ -8,10 +8,17 @@ from typing import Any
 
 from octavo.compiler.rewriting import frozen
 from octavo.dtypes.elements import Array, name_of
-from octavo.formats.packed_weights import EXACT_CASTS, RECOVERABLE, Move, Packed, Packing, Source
+from octavo.formats.packed_weights import (
+    EXACT_CASTS,
+    NIBBLE_PANELS,
+    RECOVERABLE,
+    Move,
+    Packed,
+    Packing,
+    Source,
+)
 from octavo.graph.dims import product
 from octavo.graph.nodes import Value, topological_order
-from octavo.kernels.gemm.layouts.nibble_panels import NibblePanels
 from octavo.ops.core.interpreter import blaming
 from octavo.runtime.executor import contiguous
 
@@ -45,7 +52,7 @@ def packings_among(values: Sequence[Value]) -> dict[Value, Packing]:
             sources, first = tuple(map(_source, node.operands)), node.operands[0]
             if 0 not in first.shape and not any(source.value.producer for source in sources):
                 attributes = dict(node.attributes)
-                layout = attributes.pop("layout", NibblePanels.name)
+                layout = attributes.pop("layout", NIBBLE_PANELS)
                 packings[value] = Packing(layout, attributes, sources)
     return packings
 

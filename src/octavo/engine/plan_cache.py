@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from octavo.compiler.inference import Stage
+from octavo.compiler.stage import Stage
 from octavo.dtypes.elements import name_of
 from octavo.engine.plan_json import PlanDecoder, PlanEncoder, restored_size, size_record
 from octavo.errors import (

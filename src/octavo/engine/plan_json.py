@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from octavo.compiler.inference import Stage
+from octavo.compiler.stage import Stage
 from octavo.dtypes.elements import Array, element, name_of
 from octavo.engine.constants import packings_among
 from octavo.errors import (

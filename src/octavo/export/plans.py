@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import product
 from typing import Any, NamedTuple
 
-from octavo.compiler.inference import Stage
+from octavo.compiler.stage import Stage
 from octavo.engine.plan_cache import PlanCache, Types, compile_plan
 from octavo.engine.program import Program
 from octavo.errors import OctavoError, UnsupportedError

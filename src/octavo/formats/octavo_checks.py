@@ -8,7 +8,7 @@ from typing import Any
 
 from octavo.errors import UnsupportedError
 from octavo.formats.container import is_shape
-from octavo.formats.packed_weights import EXACT_CASTS, Packed, Packing, Source
+from octavo.formats.packed_weights import EXACT_CASTS, NIBBLE_PANELS, Packed, Packing, Source
 from octavo.graph.model import check_depth
 from octavo.graph.nodes import Graph, Node, Value
 from octavo.ops.core.interpreter import blaming
@@ -19,7 +19,7 @@ _OPERANDS = {
     "float-panels": [["float32"]],
     "float16-panels": [["float16"]],
     "bfloat16-panels": [["bfloat16"]],
-    "nibble-panels": [["uint8", "float32", *points] for points in ([], ["uint8"], ["float32"])],
+    NIBBLE_PANELS: [["uint8", "float32", *points] for points in ([], ["uint8"], ["float32"])],
 }
 
 
@@ -91,7 +91,7 @@ def _check_packing(packing: Packing, array: Any) -> None:
     dtypes, shapes = zip(*(source.types()[-1] for source in packing.sources), strict=True)
     _require(list(dtypes) in _OPERANDS[packing.layout] and 0 not in shapes[0], problem)
     layout, batch = packing.geometry(), shapes[0][:-2]
-    if packing.layout == "nibble-panels":
+    if packing.layout == NIBBLE_PANELS:
         _require(all(type(size) is int for size in packing.fields.values()), problem)
         _require(min(layout.depth, layout.columns, layout.block) > 0, problem)
         _require(layout.scale_bytes in (2, 4) and layout.point_bytes in (0, 1, 4), problem)

@@ -21,6 +21,7 @@ EXACT_CASTS = {
 }
 # How many of a packing's sources can be recovered: the weights, and the scales of 4-bit ones.
 RECOVERABLE = 2
+NIBBLE_PANELS = "nibble-panels"
 
 
 class Source(NamedTuple):
@@ -68,7 +69,7 @@ class Packing(NamedTuple):
         from octavo.kernels.gemm.layouts.float_panels import FLOAT_LAYOUTS
         from octavo.kernels.gemm.layouts.nibble_panels import NibblePanels
 
-        if self.layout == "nibble-panels":
+        if self.layout == NIBBLE_PANELS:
             return NibblePanels(**self.fields)
         panels = FLOAT_LAYOUTS.get(self.layout, BytePanels)
         return panels(*self.sources[0].types()[-1][1][-2:])
@@ -80,7 +81,7 @@ class Packing(NamedTuple):
     def recover(self, packed: Array, position: int) -> Array:
         """Return the constant of one of the sources."""
         source, layout = self.sources[position], self.geometry()
-        if self.layout == "nibble-panels":
+        if self.layout == NIBBLE_PANELS:
             operand = (_nibble_weights, _nibble_scales)[position](layout, packed)
         elif self.layout != "byte-panels-2":
             panels = packed.view(element(layout.element)).reshape(-1, layout.k, 16)

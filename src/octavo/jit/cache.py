@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import hashlib
+import io
 import json
 import os
 import stat
@@ -20,7 +21,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import resources
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import llvmlite
@@ -33,8 +34,6 @@ from octavo.jit.targets import host_architecture
 from octavo.jit.targets.target import Target
 
 if TYPE_CHECKING:
-    from importlib.resources.abc import Traversable
-
     from octavo.jit.builder import Generator
 
 # The layers whose source decides what a kernel is, and those that also decide what a plan is.
@@ -301,18 +300,24 @@ def _sweep(limit: int) -> None:
 def _source_digest(layer: str) -> str:
     """Hash a layer's modules wherever they were imported from: a folder or a zip file, as source
     or as bytecode. A frozen program has no such files, and its executable stands for them."""
+    package = resources.files("octavo") / layer
+    modules = _modules(package) if package.is_dir() else ()
     digest, found = hashlib.sha256(), False
-    for module in _modules(resources.files("octavo") / layer):
-        digest.update(module.name.encode() + module.read_bytes())
+    for name, contents in modules:
+        digest.update(name.encode() + contents)
         found = True
     return digest.hexdigest() if found else _executable_digest()
 
 
-def _modules(package: Traversable) -> Iterator[Traversable]:
-    for entry in sorted(package.iterdir() if package.is_dir() else (), key=lambda x: x.name):
+def _modules(package: Any) -> Iterator[tuple[str, bytes]]:
+    """Every start reads hundreds of files here, and pathlib would double the time."""
+    on_disk = isinstance(package, os.PathLike)
+    entries = list(os.scandir(package) if on_disk else package.iterdir())
+    for entry in sorted(entries, key=lambda x: x.name):
         if entry.name.endswith((".py", ".pyc")):
-            yield entry
-        elif entry.name != "__pycache__":
+            with io.FileIO(entry) if on_disk else entry.open("rb") as file:
+                yield entry.name, file.read()
+        elif entry.name != "__pycache__" and entry.is_dir():
             yield from _modules(entry)
 
 
