@@ -22,7 +22,7 @@ from octavo.quantizer.report.findings import OutputReport
 from octavo.quantizer.report.kinds import Output, classify_outputs
 from octavo.quantizer.running import Feeds
 
-# The default budget. docs/quantizing.md has the task results that it was chosen from.
+# The default budget. docs/quantizing.md has the task results that it gives.
 LIMITS: Mapping[str, Mapping[str, float]] = {
     "logits": {"kl": 0.01, "rms": 0.2},
     "probabilities": {"kl": 0.01},
