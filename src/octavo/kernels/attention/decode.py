@@ -76,6 +76,7 @@ class DecodeAttention(Kernel):
         for task in job.tasks():
             place = unravel(task, (x.batch, x.kv_heads, x.queries, split_count(x.max_keys_seen)))
             split = _Split(b, x, job.scratch, self.partials, *place)
+            split.prefetch_scales()
             split.load_queries()
             split.multiply_keys()
             for member in b.range(x.group):
@@ -158,6 +159,11 @@ class _Split:
         for offset in self._b.range(0, count * depth * itemsize, 4 * _CACHE_LINE):
             for line in range(4):
                 (first + offset + line * _CACHE_LINE).prefetch(level=1)
+
+    def prefetch_scales(self) -> None:
+        for scales in filter(None, (self._x.k_scale, self._x.v_scale)):
+            for key in self._b.range(0, self._count, _CACHE_LINE // scales.dtype.itemsize):
+                scales.at(self._image, self._kv_head, self._start + key).prefetch()
 
     def multiply_keys(self) -> None:
         """Past the end, a tile repeats the last key."""
