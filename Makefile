@@ -5,7 +5,7 @@ MODELS ?= build/models
 LIBRARIES ?= build/libraries
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-downloads test-platforms test-emulated test-libraries test-export test-dotnet lint tables models bench bench-libraries bench-llama clean
+.PHONY: demo test test-downloads test-platforms test-emulated test-libraries test-export test-dotnet lint tables models bench bench-libraries bench-generation clean
 
 demo: $(VENV)/.octavo
 	@$(BIN)/octavo demo
@@ -66,10 +66,13 @@ bench-libraries: $(LIBRARIES)/.ready
 	$(LIBRARIES)/bin/python -m benchmarks.libraries $(LIBRARIES)/data $(ARGS)
 
 # llama.cpp is compiled for this processor, which needs a C++ compiler and some minutes.
-bench-llama: models
+bench-generation:
 	$(PYTHON) -m venv build/llama
-	build/llama/bin/pip install --quiet --no-binary llama-cpp-python --editable '.[llama]'
-	build/llama/bin/python -m benchmarks.llama $(MODELS)
+	build/llama/bin/pip install --quiet --no-binary llama-cpp-python --editable '.[bench,generation,llama]'
+	build/llama/bin/python -m benchmarks.verify_generation
+	build/llama/bin/python -m benchmarks.language_models build/language-models
+	build/llama/bin/python -m benchmarks.generation build/language-models/smollm
+	build/llama/bin/python -m benchmarks.generation build/language-models/llama-1b --lengths 128 1000
 
 clean:
 	rm -rf $(VENV) build dist

@@ -32,17 +32,17 @@ def peak(engine: Engine, model: Path, batch: list[Arrays], threads: int) -> Peak
 
 def _measure(engine: Engine, small: Path, model: Path, batch: list[Arrays], threads: int) -> Peak:
     engine(small, threads)(ONE_NODE_FEEDS)
-    before = _status("VmRSS") - _libraries()
+    before = process_status("VmRSS") - _libraries()
     Path("/proc/self/clear_refs").write_text("5")  # Start the high-water mark again.
     run = engine(model, threads)
     for _ in range(2):
         for outputs in one_pass(run, batch):
             del outputs
-    highest = _status("VmHWM")
+    highest = process_status("VmHWM")
     return Peak(highest - _libraries() - before, highest)
 
 
-def _status(field: str) -> float:
+def process_status(field: str) -> float:
     return _megabytes(field, Path("/proc/self/status").read_text())
 
 
