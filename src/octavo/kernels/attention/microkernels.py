@@ -100,10 +100,26 @@ class TransposeSquares(Subroutine):
         address, count = arguments
         for start in b.range(0, count, LANES * LANES):
             square = Pointer.at(address, F32) + start
-            rows = [square + i * LANES for i in range(LANES)]
-            columns = transpose([row.load(LANES) for row in rows])
-            for row, column in zip(rows, columns, strict=True):
-                row.store(column)
+            if b.target.registers >= 32:
+                _transpose_into(square, _rows(square, LANES))
+                continue
+            # A whole square would not fit in the registers, so it goes in quarters.
+            half = LANES // 2
+            for corner in (square, square + half * (LANES + 1)):
+                _transpose_into(corner, _rows(corner, half))
+            upper, lower = square + half, square + half * LANES
+            saved = _rows(upper, half)
+            _transpose_into(upper, _rows(lower, half))
+            _transpose_into(lower, saved)
+
+
+def _rows(corner: Pointer, size: int) -> list[Vec]:
+    return [(corner + i * LANES).load(size) for i in range(size)]
+
+
+def _transpose_into(corner: Pointer, rows: Sequence[Vec]) -> None:
+    for i, column in enumerate(transpose(rows)):
+        (corner + i * LANES).store(column)
 
 
 def highest_of(vectors: Sequence[Vec]) -> Vec:
