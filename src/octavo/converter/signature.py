@@ -59,11 +59,13 @@ class Call:
         return outputs
 
     def resized(self, axes: DynamicAxes, change: int = 1) -> list[torch.Tensor]:
-        """Return the example with each of these axes longer, by repeating its start, or shorter."""
+        """Return the example with each of these axes shorter, or longer by repeating its end, which
+        keeps offsets in order."""
         inputs = []
         for name, x in zip(self.names, self.inputs, strict=True):
             for axis in axes.get(name, ()):
-                x = x.index_select(axis, torch.arange(x.shape[axis] + change) % x.shape[axis])
+                last = x.shape[axis] - 1
+                x = x.index_select(axis, torch.arange(last + 1 + change).clamp(max=last))
             inputs.append(x)
         return inputs
 
