@@ -20,7 +20,7 @@ from octavo.runtime.pool import aligned
 
 # Recycling an array takes a few microseconds, so it needs a run with this much output, and an
 # array of this size.
-LEAST_RUN_BYTES, _LEAST_ARRAY_BYTES = 2 << 20, 64 << 10
+LEAST_RUN_BYTES, _LEAST_ARRAY_BYTES = 2 << 20, 1 << 20
 
 
 class Recycler:
@@ -32,6 +32,8 @@ class Recycler:
     def allocate(self, outputs: Sequence[Output]) -> list[Array]:
         sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in outputs]
         count = sum(size >= _LEAST_ARRAY_BYTES for size in sizes)
+        if not count:
+            return allocate_outputs(outputs)
         if self._idle.maxlen != count:
             self._idle = deque(maxlen=count)
         idle, blocks = self._idle, []
