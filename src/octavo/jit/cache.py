@@ -312,7 +312,7 @@ def _source_digest(layer: str) -> str:
 def _modules(package: Any) -> Iterator[tuple[str, bytes]]:
     """Every start reads hundreds of files here, and pathlib would double the time."""
     on_disk = isinstance(package, os.PathLike)
-    entries = list(os.scandir(package) if on_disk else package.iterdir())
+    entries: list[Any] = list(os.scandir(package) if on_disk else package.iterdir())
     for entry in sorted(entries, key=lambda x: x.name):
         if entry.name.endswith((".py", ".pyc")):
             with io.FileIO(entry) if on_disk else entry.open("rb") as file:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import fields, is_dataclass
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
 from octavo.dtypes.elements import Element
 from octavo.graph.dims import Dim, Index
@@ -49,9 +49,9 @@ def at_run_time(item: T, unit: int = 1) -> T:
     return _rebuild(item, mark)
 
 
-def always_at_run_time(size: T) -> T:
+def always_at_run_time(size: Index) -> Any:
     """Leave one size to run time, even if it is 0 or 1."""
-    return cast("T", RunTimeSize(size)) if type(size) is int else size
+    return RunTimeSize(size) if type(size) is int else size
 
 
 def multiple_at_run_time(size: Index, unit: int) -> Index:

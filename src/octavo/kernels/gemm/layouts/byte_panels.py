@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
 
 from octavo.graph.dims import Index, ceil_div, round_up
@@ -39,7 +39,7 @@ class BytePanels:
     k: Index
     n: Index
     # Panels that only this target will read do without the bounds, unless it needs them.
-    is_portable: bool = True
+    is_portable: bool = field(default=True, kw_only=True)
 
     @property
     def quads(self) -> Index:

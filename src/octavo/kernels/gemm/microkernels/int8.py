@@ -111,9 +111,11 @@ class Int8Microkernel(Microkernel):
         for number in block.panel_numbers(column):
             start, points = b.constant(0, I32, LANES), self.weight_zero_points
             column_sums = (sums + number * LANES).load(LANES) if shifted else start
-            point = points and points.at(number * LANES).load(
-                1 if is_constant(points.strides[-1], 0) else LANES
-            )
+            point = None
+            if points:
+                point = points.at(number * LANES).load(
+                    1 if is_constant(points.strides[-1], 0) else LANES
+                )
             for row, row_accumulators in enumerate(accumulators):
                 if shifted and (row == 0 or self.has_row_zero_points()):
                     start = column_sums * scratch["factors"][top + row]
