@@ -61,7 +61,7 @@ def test_folders_that_are_no_recordings(tmp_path):
 
 
 def test_the_sample_is_bounded_spread_and_private(tmp_path, monkeypatch):
-    monkeypatch.setattr(sampling, "MOST_SAMPLES", 40)
+    monkeypatch.setattr(sampling, "MAX_SAMPLES", 40)
     recording = recorded(tmp_path / "work", saved(tmp_path, 1))
     workers = sampling.Sampler(recording), sampling.Sampler(recording)
     for run in range(2000):
@@ -74,7 +74,7 @@ def test_the_sample_is_bounded_spread_and_private(tmp_path, monkeypatch):
 
 
 def test_the_sample_is_bounded_in_bytes(tmp_path, monkeypatch):
-    monkeypatch.setattr(sampling, "MOST_BYTES", 50_000)
+    monkeypatch.setattr(sampling, "MAX_BYTES", 50_000)
     sampler = sampling.Sampler(recording := recorded(tmp_path / "work", saved(tmp_path, 1)))
     for run in range(100):
         sampler.offer({"x": np.full(1000, run)})

@@ -7,7 +7,7 @@ import numpy as np
 from support.nets import Net, normal, whole_range
 
 F32 = np.float32
-_MOST_ELEMENTS = 20_000
+_MAX_ELEMENTS = 20_000
 
 
 class RandomGraph:
@@ -28,7 +28,7 @@ class RandomGraph:
         for _ in range(self.rng.integers(2, 12)):
             x = self.values[-1] if self.chance(0.75) else self.pick(*self.values)
             y = self.pick(*layers)(x)
-            if y is not None and 0 < self.net[y].size < _MOST_ELEMENTS and self.net[y].ndim:
+            if y is not None and 0 < self.net[y].size < _MAX_ELEMENTS and self.net[y].ndim:
                 quantizes = self.style in ("qdq", "qoperator") and self.chance(0.8)
                 self.values.append(self.rounded(y) if quantizes else y)
         extras = [v for v in (*self.values, *self.byte_values) if self.chance(0.12)]

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from octavo.engine.diagnostics.reports import StepReport
 
 _GROUPS_SHOWN = 12
-_MOST_PROFILED_RUNS = 50
+_MAX_PROFILED_RUNS = 50
 
 
 def bench(
@@ -55,7 +55,7 @@ def bench(
             feeds = load_feeds(session, inputs, dims)
             (first,) = time_calls(lambda: session.run(None, feeds), 0, at_least=1)
             times = sorted(time_calls(lambda: session.run(None, feeds), seconds))
-            steps = session.profile(feeds, min(1 + len(times) // 3, _MOST_PROFILED_RUNS))
+            steps = session.profile(feeds, min(1 + len(times) // 3, _MAX_PROFILED_RUNS))
     median, slow = statistics.median(times), times[int(0.9 * len(times))]
     work, target = sum(step.multiply_adds for step in steps), targets.current().name
     if as_json:

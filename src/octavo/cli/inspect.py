@@ -146,7 +146,7 @@ def _print_reasons(steps: Sequence[StepReport]) -> None:
         say()
         say(styled(title, "bold"))
         for reason, names in reasons.items():
-            nodes = styled(f" ({abridged(list(dict.fromkeys(names)), most=1)})", "dim")
+            nodes = styled(f" ({abridged(list(dict.fromkeys(names)), max_count=1)})", "dim")
             say(f"  {counted(len(names), 'step')}: {reason}", nodes)
     if steps and all(step.is_native for step in steps):
         say()

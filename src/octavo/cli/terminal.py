@@ -78,8 +78,8 @@ def showing_progress() -> Iterator[Callable[[str, int, int], None]]:
         yield show
 
 
-def abridged(names: Sequence[str], most: int = 3) -> str:
-    return ", ".join(names) if len(names) <= most else f"{names[0]} and {len(names) - 1} more"
+def abridged(names: Sequence[str], max_count: int = 3) -> str:
+    return ", ".join(names) if len(names) <= max_count else f"{names[0]} and {len(names) - 1} more"
 
 
 def shape_text(shape: Sequence[int | str | None]) -> str:

@@ -71,7 +71,7 @@ class SessionOptions:
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
         """Fix every input dimension that has this name."""
         self.dimension_overrides[name] = checked_integer(
-            size, f'the size of dimension "{name}"', least=0
+            size, f'the size of dimension "{name}"', min_value=0
         )
 
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
@@ -159,7 +159,7 @@ class RunOptions:
 def thread_count(threads: int | None, options: SessionOptions) -> int | None:
     """Return the number of threads asked for, or None for the default."""
     if threads is not None:
-        return checked_integer(threads, "threads", least=1)
+        return checked_integer(threads, "threads", min_value=1)
     return max(0, checked_integer(options.intra_op_num_threads, "intra_op_num_threads")) or None
 
 

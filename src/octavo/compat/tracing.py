@@ -16,7 +16,7 @@ from octavo.files import replacing
 if TYPE_CHECKING:
     from octavo.engine.diagnostics.reports import StepReport
 
-_MOST_EVENTS = 1_000_000  # ONNX Runtime's limit too.
+_MAX_EVENTS = 1_000_000  # ONNX Runtime's limit too.
 
 
 class Trace:
@@ -26,7 +26,7 @@ class Trace:
 
     @property
     def is_full(self) -> bool:
-        return len(self._events) >= _MOST_EVENTS
+        return len(self._events) >= _MAX_EVENTS
 
     def add_opening(self) -> None:
         self._add(

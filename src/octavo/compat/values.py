@@ -182,12 +182,12 @@ def array_at(address: int, element_type: Any, shape: Sequence[int]) -> Array:
     with blaming("a bound buffer"):
         if not (length := math.prod(sizes) * dtype.itemsize):
             return np.empty(sizes, dtype)
-        start = checked_integer(address, "the buffer's address", least=1)
+        start = checked_integer(address, "the buffer's address", min_value=1)
         return np.ndarray(sizes, dtype, memoryview((ctypes.c_char * length).from_address(start)))
 
 
 def _checked_shape(shape: Sequence[int]) -> list[int]:
-    return [checked_integer(size, "a size of the shape", least=0) for size in shape]
+    return [checked_integer(size, "a size of the shape", min_value=0) for size in shape]
 
 
 def _spelled(contents: Any) -> str:

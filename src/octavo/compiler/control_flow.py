@@ -24,7 +24,7 @@ from octavo.ops.core.axes import normalize_axis
 from octavo.ops.core.build import as_value, op
 from octavo.ops.onnx.control.flow import loop_input_shapes, with_settings
 
-# Gives the typed outputs of a graph for typed inputs, or raises `Undecided`.
+# Returns the typed outputs of a graph for typed inputs, or raises `Undecided`.
 TypeGraph = Callable[[Graph, Inputs], list[Value]]
 
 _BOOL, _INT64 = element("bool"), element("int64")

@@ -87,7 +87,7 @@ def _taps_rule(filters: Value, zero_points: Value | None) -> TensorType:
 
 @operator("octavo.PackTaps", rule=_taps_rule)
 def pack_taps(filters: Array, zero_points: Array | None) -> Array:
-    """Give depthwise filters, less their zero points, as float panels with a row for each tap."""
+    """Return depthwise filters, less their zero points, as float panels with a row for each tap."""
     taps = filters.reshape(len(filters), -1).astype(np.float32)
     if zero_points is not None:
         taps -= zero_points.reshape(-1, 1)

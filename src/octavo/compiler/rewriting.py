@@ -11,7 +11,7 @@ from octavo.graph.nodes import Graph, Node, Value
 from octavo.ops.core.interpreter import blaming
 from octavo.ops.core.table import lookup
 
-# Gives the values that replace a node's outputs, or None to keep the node.
+# Returns the values that replace a node's outputs, or None to keep the node.
 Rule = Callable[[Node, "Uses"], "Sequence[Value] | Value | None"]
 
 

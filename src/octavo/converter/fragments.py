@@ -79,7 +79,7 @@ def requantized(
 
 
 def dequantized(weight: Tensor) -> Fragment:
-    """Give a constant's real values. 4-bit integers and blocks need opset 21."""
+    """Return a constant's real values. 4-bit integers and blocks need opset 21."""
     parameters, storage = weight._quantization, element(weight.dtype.storage.name)
     assert parameters
     axis, block = parameters.axis or 0, parameters.block_size

@@ -13,7 +13,7 @@ from octavo.converter.fragments import Fragment, Splicer
 
 DOMAIN = "octavo.placeholder"
 
-# Gives the shape of each float32 output from that of the first input, in which None is unknown.
+# Returns the shape of each float32 output from that of the first input, in which None is unknown.
 Shapes = Callable[[list[Any]], Sequence[Sequence[int | None]]]
 # For the n-th call of a dynamically quantized Linear, the model's value that is its input.
 Steps = dict[int, str]

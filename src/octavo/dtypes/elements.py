@@ -22,7 +22,7 @@ ONNX_NAMES = (
     *("float4_e2m1fn", "float8_e8m0fnu", "uint2", "int2", "float6_e2m3fn", "float6_e3m2fn"),
 )
 
-MOST_AXES = 64  # NumPy's limit.
+MAX_AXES = 64  # NumPy's limit.
 
 BOOL = frozenset({"bool"})
 INTEGERS = frozenset(name for name in ONNX_NAMES if "int" in name)

@@ -103,13 +103,13 @@ def quantized_form(storage: DType) -> DType:
     return dtype
 
 
-def checked_integer(value: Any, name: str, least: int | None = None) -> int:
+def checked_integer(value: Any, name: str, min_value: int | None = None) -> int:
     try:
         number = index(value)
     except TypeError:
         raise InvalidTypeError(f"{name} must be an integer, not {value!r}") from None
-    if least is not None and number < least:
-        raise InvalidValueError(f"{name} is {number}, but must be at least {least}")
+    if min_value is not None and number < min_value:
+        raise InvalidValueError(f"{name} is {number}, but must be at least {min_value}")
     if number.bit_length() > 63:
         raise OutOfRangeError(f"{name} is {number}, which does not fit in int64")
     return number
@@ -151,7 +151,7 @@ def checked(
     A single zero point is an integer, unless this is `restoring` one channel of a saved tensor.
     """
     wanted: Shape = ()
-    if (block_size := checked_integer(block_size, "block_size", least=0)) and axis is None:
+    if (block_size := checked_integer(block_size, "block_size", min_value=0)) and axis is None:
         raise InvalidValueError("blocks lie along an axis; give axis as well as block_size")
     if axis is not None:
         axis = checked_axis(axis, len(shape))

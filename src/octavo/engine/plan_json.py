@@ -27,7 +27,7 @@ from octavo.runtime.plan import HostStep, JumpStep, NativeStep, Plan, Summary, T
 from octavo.runtime.sizes import SizeProgram
 
 # The passes make small constants of their own. A larger one with no recipe might be a weight.
-_MOST_STORED_BYTES = 2048
+_MAX_STORED_BYTES = 2048
 
 
 class PlanEncoder(Encoder):
@@ -159,7 +159,7 @@ def restored_size(record: Any) -> Size:
 def _array_record(array: Array) -> Any:
     if not isinstance(array, np.ndarray) or array.dtype.hasobject:
         raise UnsupportedError("only numbers are stored")
-    if array.nbytes > _MOST_STORED_BYTES:
+    if array.nbytes > _MAX_STORED_BYTES:
         raise UnsupportedError("weights are not stored")
     return name_of(array.dtype), array.shape, array.tobytes().hex()
 

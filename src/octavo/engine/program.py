@@ -78,7 +78,7 @@ class Program:
         self._latest: tuple[Any, Any, Any, Any] = (None, (), None, None)
         self._all_arrays = [np.ndarray] * len(graph.inputs)
         if input_types is not None and all(input_types) and constants is None:
-            self._compile_ahead(input_types)
+            self._compile_before_running(input_types)
 
     def run(
         self,
@@ -198,7 +198,7 @@ class Program:
     def _has_bodies(self) -> bool:
         return any(map(bodies_of, topological_order(self.graph.outputs, set(self.graph.inputs))))
 
-    def _compile_ahead(self, input_types: Types) -> None:
+    def _compile_before_running(self, input_types: Types) -> None:
         """An error that may come from an assumption waits for real inputs, which will show."""
         try:
             with cache.lock:

@@ -126,7 +126,7 @@ def _write_files(
 
 @contextmanager
 def _drafting(folder: Path) -> Iterator[Path]:
-    """Give a place to write, so that a failure leaves an earlier export as it was."""
+    """Yield a place to write, so that a failure leaves an earlier export as it was."""
     is_new = not folder.exists()
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from octavo.dtypes.elements import MOST_AXES, element, integer_limits, is_integer
+from octavo.dtypes.elements import MAX_AXES, element, integer_limits, is_integer
 from octavo.engine.constants import load_constants
 from octavo.export.conversions import USUAL_TYPES, conversion_plans
 from octavo.export.glue import records
@@ -132,7 +132,7 @@ class _TargetWriter:
             output_count=outputs,
             frame_words=frame.FRAME_HEADER + constants + inputs + outputs,
             size_words=max(len(plan.sizes.initial) for plan in plans),
-            shape_words=inputs * (2 + MOST_AXES) + 1 + len(SETTINGS),
+            shape_words=inputs * (2 + MAX_AXES) + 1 + len(SETTINGS),
         )
         return self._module.words(program)
 

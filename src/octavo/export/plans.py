@@ -26,7 +26,7 @@ from octavo.session.synthetic_inputs import invent_feeds
 Feeds = Mapping[str, Any]
 
 # Each one doubles the number of plans.
-_MOST_SWITCHES = 2
+_MAX_SWITCHES = 2
 
 
 class _Candidate(NamedTuple):
@@ -144,7 +144,7 @@ def _switch_settings(types: Types) -> list[Example]:
     """Return every setting of the inputs that hold one truth value."""
     scalars = blank_example(types).scalars
     switches = tuple(i for i, t in enumerate(types) if t and i in scalars and t.dtype == bool)
-    if not 0 < len(switches) <= _MOST_SWITCHES:
+    if not 0 < len(switches) <= _MAX_SWITCHES:
         return []
     names = [repr(scalar_symbol(position)) for position in switches]
     settings = product((0, 1), repeat=len(switches))

@@ -73,7 +73,7 @@ def write_sources(name: str, library_file: str, feeds: Sequence[Array], folder: 
         ),
         "c_samples": _lines(f"{{{x.ndim}, {{{s or 0}}}, {n}}}" for x, s, n in rows)
         or "    {0, {0}, 0}",
-        "most_axes": str(max([1, *(x.ndim for x in feeds)])),
+        "max_axes": str(max([1, *(x.ndim for x in feeds)])),
         "dotnet_statuses": _lines(
             f"{_pascal_case(status.name)} = {status.value}" for status in Status
         ),

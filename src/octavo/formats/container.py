@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from octavo.dtypes.bit_fields import BITS, pack_bits, packed_size, unpack_bits
-from octavo.dtypes.elements import ANY, MOST_AXES, Array, element, name_of
+from octavo.dtypes.elements import ANY, MAX_AXES, Array, element, name_of
 from octavo.errors import InvalidModelError, InvalidTypeError, InvalidValueError, UnsupportedError
 from octavo.files import FilePath, Stamp, opened, refuse_pointer, replacing, stamp_of
 from octavo.formats.mapping import MappedFile, contents_of, unchanged
@@ -161,7 +161,7 @@ def read_container(source: FilePath | bytes | memoryview, role: str = "the file"
 
 @contextmanager
 def opened_container(source: FilePath | bytes) -> Iterator[Container]:
-    """Give a container to copy from, and raise afterwards if its file changed meanwhile."""
+    """Yield a container to copy from, and raise afterwards if its file changed meanwhile."""
     container = read_container(source)
     with unchanged(container.mapped):
         yield container
@@ -174,7 +174,7 @@ def is_container(start: bytes) -> bool:
 
 def is_shape(sizes: Any) -> bool:
     """Whether something read from a file is a list of sizes that NumPy could give an array."""
-    if type(sizes) is not list or len(sizes) > MOST_AXES:
+    if type(sizes) is not list or len(sizes) > MAX_AXES:
         return False
     total = 1
     for size in sizes:

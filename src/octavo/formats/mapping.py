@@ -1,9 +1,9 @@
 """Map a file that someone may write to while it is in use.
 
 A mapping shows whatever is written to its file, and reading past the end of a file that has been
-truncated, as `cp` does first, raises SIGBUS. So each use of a mapping is bracketed by a look at the
+truncated, as `cp` does first, raises SIGBUS. So each use of a mapping is bracketed by checks of the
 file's stamp, and a handler for SIGBUS swaps a truncated mapping for zeros. The use then runs to its
-end, and the second look turns its result into an error.
+end, and the second check turns its result into an error.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from octavo.dtypes.elements import Array
 from octavo.errors import FileAccessError
 from octavo.files import Stamp, stamp_of
 
-# A smaller file is copied. Its model may run in less time than two looks at a stamp take.
+# A smaller file is copied. Its model may run in less time than two checks of a stamp take.
 SMALLEST_MAPPED = 1 << 20
 
 _MAP_FIXED = 0x10  # On Linux, macOS and the BSDs.
@@ -104,8 +104,8 @@ def contents_of(file: BinaryIO, label: str) -> tuple[memoryview, MappedFile | No
     if (size := file.seek(0, os.SEEK_END)) >= SMALLEST_MAPPED:
         mapped = MappedFile(file, label)
         return mapped.contents, mapped
-    room: Array = np.empty(size + 64, np.uint8)
-    copy = room[-room.ctypes.data % 64 :][:size]
+    allocation: Array = np.empty(size + 64, np.uint8)
+    copy = allocation[-allocation.ctypes.data % 64 :][:size]
     file.seek(0)
     return copy[: file.readinto(copy)].data.toreadonly(), None  # type: ignore[attr-defined]
 

@@ -27,7 +27,7 @@ from octavo.ops.core.table import find
 _CONVERSIONS = ("Cast", "CastLike", "Identity")
 _MOVEMENTS = (*_CONVERSIONS, "Gather", "Reshape", "Slice", "Split", "Squeeze", "Transpose")
 # No spelling is this long. The limit keeps the search linear in the size of the graph.
-_MOST_NODES = 64
+_MAX_NODES = 64
 _GRID = np.meshgrid([-7, -0.25, 0.5, 3], [-5, -0.125, 0.75, 2])
 _Y, _X = np.append(_GRID[0], 0), np.append(_GRID[1], -1)  # The last point is on the branch cut.
 _TOLERANCE = 0.01  # Enough for float16, and for a pi of three digits.
@@ -60,7 +60,7 @@ def complete_atan2(graph: Graph) -> Graph:
 
 def _source(value: Value, through: Sequence[str] = _CONVERSIONS) -> Value:
     """Look back through these operators."""
-    for _ in range(_MOST_NODES):
+    for _ in range(_MAX_NODES):
         if not value.producer or value.producer.op not in through:
             break
         value = value.producer.operands[0]
@@ -89,7 +89,7 @@ def _probe(
         node = value.producer
         if value.is_constant and np.size(value.constant) == 1:
             return np.reshape(value.constant, ())
-        if value not in known and node and node not in visited and len(visited) < _MOST_NODES:
+        if value not in known and node and node not in visited and len(visited) < _MAX_NODES:
             visited.add(node)
             if _is_pointwise(node) and all(compute(v) is not None for v in node.operands):
                 with suppress(OctavoError):
@@ -99,7 +99,7 @@ def _probe(
     later = list(division.outputs)
     for value in later:
         if compute(value) is not None:
-            for reader in readers[value][:_MOST_NODES]:
+            for reader in readers[value][:_MAX_NODES]:
                 later += [output for output in reader.outputs if output not in later]
     return {value: known[value] for value in later if value in known}
 

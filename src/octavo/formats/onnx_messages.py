@@ -26,7 +26,7 @@ from octavo.graph.model import SPELLINGS, Model, Port
 from octavo.graph.nodes import Graph, Node, Value
 
 # From this opset on, operators have the form that they have in a graph, but for those below.
-_LEAST_OPSET = 18
+_MIN_OPSET = 18
 _LATER_FORMS = {"DFT": 20, "GridSample": 20, "GroupNormalization": 21}
 # Four-bit types and quantization by blocks came with this one.
 _BLOCKS_OPSET = 21
@@ -42,7 +42,7 @@ def model_message(model: Model, opsets: Mapping[str, int]) -> tuple[ModelProto, 
     """
     graph = standardized(model.graph)
     nodes = list(all_nodes(graph))
-    versions = {"": max(_LEAST_OPSET, opsets.get("", 0), *map(_opset_needed, nodes))}
+    versions = {"": max(_MIN_OPSET, opsets.get("", 0), *map(_opset_needed, nodes))}
     for domain in sorted({node.op.rpartition(".")[0] for node in nodes} - {""}):
         versions[domain] = opsets.get(domain, 1)
     inputs = dict(zip(graph.inputs, model.inputs, strict=True)) | model.overridable

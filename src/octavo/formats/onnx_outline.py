@@ -26,7 +26,7 @@ from octavo.jit import cache, targets
 
 # A constant that the file spells in another way, as varints, is kept in the outline up to this
 # size. A model with a larger one has no outline, since the cache holds no weights.
-_MOST_KEPT_BYTES = 2048
+_MAX_KEPT_BYTES = 2048
 _LARGEST_OUTLINE = cache.LIMIT_BYTES // 16
 
 
@@ -76,7 +76,7 @@ def _outline(
         raise UnsupportedError("the external data may change without a new stamp")
     traced = {name: files.place_of(array) for name, array in arrays.items()}
     taken = {place.offset for place in traced.values() if place and place.location is None}
-    has_lost_weights = any(x.nbytes > _MOST_KEPT_BYTES and not traced[n] for n, x in arrays.items())
+    has_lost_weights = any(x.nbytes > _MAX_KEPT_BYTES and not traced[n] for n, x in arrays.items())
     offsets = tensor_contents(file, taken) if has_lost_weights else {}
     tensors = {}
     for name, array in arrays.items():
@@ -86,7 +86,7 @@ def _outline(
             contents = (pack_bits(flat, BITS[dtype]) if BITS[dtype] < 8 else flat).tobytes()
             if contents in offsets:
                 place = Place(None, offsets[contents], len(contents))
-            elif len(contents) > _MOST_KEPT_BYTES:
+            elif len(contents) > _MAX_KEPT_BYTES:
                 raise UnsupportedError("a weight is not in the file as it is in memory")
         tensors[name] = dtype, array.shape, place or contents.hex()
     external = {location: files.stamps[path] for location, path in files.found.items()}

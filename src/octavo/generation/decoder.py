@@ -34,7 +34,7 @@ MIN_CHUNK_TOKENS = 8
 @dataclass
 class Batch:
     """The states of some sequences, and how many tokens each has. Caches have the longest length,
-    and room for `reserved` tokens.
+    and capacity for `reserved` tokens.
     """
 
     states: list[Array]

@@ -21,7 +21,7 @@ from octavo.ops.core.operands import check_choice
 
 # More sequences than this decode little quicker together, and each has a cache to hold.
 _MAX_BATCH = 16
-# A cache starts with room for the prompt and at most this many new tokens, and grows if need be.
+# A cache starts with capacity for the prompt and at most this many new tokens, and can grow.
 _MAX_RESERVED_TOKENS = 512
 
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, cast, overload
 from octavo.graph.memoizing import memoized
 
 # A few nodes can double an expression again and again. Past these, a size waits to be a number.
-_MOST_FACTORS, _LONGEST_TEXT, _DEEPEST = 2000, 20_000, 48
+_MAX_FACTORS, _LONGEST_TEXT, _DEEPEST = 2000, 20_000, 48
 _SHORT_TEXT = 24
 
 
@@ -196,8 +196,8 @@ def bounds(size: Size) -> tuple[float, float]:
     high: float = 0
     for monomial, factor in terms_of(size).items():
         lows = [_lowest(atom) for atom in monomial]
-        least = math.prod(lows) if min(lows, default=0) >= 0 or len(lows) == 1 else -math.inf
-        ends = (least * factor, math.inf * factor if monomial else factor)
+        lower = math.prod(lows) if min(lows, default=0) >= 0 or len(lows) == 1 else -math.inf
+        ends = (lower * factor, math.inf * factor if monomial else factor)
         low, high = low + min(ends), high + max(ends)
     return low, high
 
@@ -238,7 +238,7 @@ def _sum(a: Dim, b: Size) -> Size:
 
 @memoized
 def _product(a: Dim, b: Size) -> Size:
-    if isinstance(b, Dim) and sum(map(len, a.terms)) * len(b.terms) > _MOST_FACTORS:
+    if isinstance(b, Dim) and sum(map(len, a.terms)) * len(b.terms) > _MAX_FACTORS:
         raise Undecided("a size that is the product of so many others")
     return _collect(
         (tuple(sorted(left + right)), f * g)

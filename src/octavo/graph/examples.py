@@ -72,7 +72,7 @@ def _scalar_positions(types: Sequence[TensorType | None]) -> tuple[int, ...]:
 def example_of(
     types: Sequence[TensorType | None], inputs: Sequence[Any], *, with_scalars: bool
 ) -> Example | None:
-    """Return None unless the inputs have these types, whose sizes are numbers or lone symbols."""
+    """Return None unless the inputs have these types, whose sizes are numbers or bare symbols."""
     sizes: dict[str, int] = {}
     for known, array in zip(types, inputs, strict=True):
         if known is None:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from octavo.jit.builder import Module
 
 # One thread builds IR about as fast as three turn it into machine code.
-_MOST_THREADS = 3
+_MAX_THREADS = 3
 
 
 class Compilation:
@@ -28,7 +28,7 @@ class Compilation:
 
 
 class BackgroundCompiler:
-    """One thread submits modules and asks for their results. Helpers end when none is waiting."""
+    """One thread submits modules and asks for their results. Workers end when none is waiting."""
 
     def __init__(self) -> None:
         self._waiting: deque[Compilation] = deque()
@@ -38,7 +38,7 @@ class BackgroundCompiler:
     def submit(self, module: Module) -> Compilation:
         self._waiting.append(compilation := Compilation(module))
         self._threads = [thread for thread in self._threads if thread.is_alive()]
-        if len(self._threads) < min(_MOST_THREADS, (os.cpu_count() or 1) - 1):
+        if len(self._threads) < min(_MAX_THREADS, (os.cpu_count() or 1) - 1):
             thread = threading.Thread(target=self._serve, name="octavo compiler")
             with suppress(RuntimeError):  # The system has no more threads, so `result` does it.
                 thread.start()

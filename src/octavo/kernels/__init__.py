@@ -1,1 +1,1 @@
-"""Kernel generators: contraction, windows, attention, elementwise rows and copies."""
+"""Kernel generators: GEMM, convolution, attention, elementwise, indexing and others."""

@@ -84,9 +84,9 @@ class Recurrence(Kernel):
         return self.multiply_adds() // 8
 
     def regions(self) -> Regions:
-        room = self._rows() * self.pitch
+        state_size = self._rows() * self.pitch
         return {
-            "states": (F32, self.states * room),
+            "states": (F32, self.states * state_size),
             "source": (self.activations, self._rows() * 2 * self.padded_size),
             "sums": (I32, self._rows()),
         }

@@ -36,7 +36,7 @@ _WEIGHTS = {
 }
 # The smallest tables, such as those of positions, stay in float up to this share of all weights.
 _NEGLIGIBLE_SHARE = 0.01
-_MOST_UNFOLDED = 5
+_MAX_UNFOLDED = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +93,7 @@ class Layer:
         if self.kind != "conv" or self.node.op != "Conv" or self.groups > 1:
             return False
         if len(self.shape) == 3:
-            return self.taps <= _MOST_UNFOLDED and "SAME" not in given.get("auto_pad", "")
+            return self.taps <= _MAX_UNFOLDED and "SAME" not in given.get("auto_pad", "")
         return {self.taps, *given.get("strides", ())} == {1} and not any(given.get("pads", ()))
 
     @property
@@ -129,9 +129,9 @@ def find_layers(links: Links) -> list[Layer]:
     sizes = {layer.tie: layer.size for layer in layers}
     multiplied = {layer.tie for layer in layers if layer.kind != "table"}
     tables = sorted((tie for tie in sizes if tie not in multiplied), key=sizes.__getitem__)
-    room = _NEGLIGIBLE_SHARE * sum(sizes.values())
+    max_size = _NEGLIGIBLE_SHARE * sum(sizes.values())
     totals = itertools.accumulate(sizes[tie] for tie in tables)
-    negligible = {tie for tie, total in zip(tables, totals, strict=True) if total <= room}
+    negligible = {tie for tie, total in zip(tables, totals, strict=True) if total <= max_size}
     return [layer for layer in layers if layer.tie not in negligible]
 
 

@@ -45,11 +45,11 @@ from octavo.quantizer.sources import name_of, read_float_model
 from octavo.session.packing import pack
 from octavo.units import counted
 
-_MOST_MEASURED = 64
+_MAX_MEASURED = 64
 # Samples are thinned out so that a pass over them takes at most this many multiply-adds. There are
 # a dozen passes that measure, and one that calibrates.
-_MEASURING_WORK, _CALIBRATING_WORK, _FEWEST_CALIBRATED = 1.5e11, 1e12, 16
-# Four-bit weights are chosen to give up quality for room, so their default budget is wider.
+_MEASURING_WORK, _CALIBRATING_WORK, _MIN_CALIBRATED = 1.5e11, 1e12, 16
+# Four-bit weights are chosen to give up quality for size, so their default budget is wider.
 _INT4_SLACK = 4
 
 
@@ -113,12 +113,12 @@ def quantize_model(
         runner = Runner(original, threads)
         feeds = unbatched(feeds, runner, stack) if calibrates else feeds
         calibration, unseen = hold_out(feeds) if calibrates else ((), feeds)
-        measured = spread(calibration if unseen is None else unseen, _MOST_MEASURED)
+        measured = spread(calibration if unseen is None else unseen, _MAX_MEASURED)
         yardstick = Yardstick(context, runner, measured, budget, stack, _MEASURING_WORK)
         del runner
         if mode != "int4":
-            most = max(_FEWEST_CALIBRATED, int(_CALIBRATING_WORK // yardstick.work))
-            calibration = spread(calibration, most)
+            max_samples = max(_MIN_CALIBRATED, int(_CALIBRATING_WORK // yardstick.work))
+            calibration = spread(calibration, max_samples)
         schemes = _schemes(mode, context, layers, calibration)
         options = {"eager": mode == "auto", "by_size": mode == "int4"}
         with_attention = mode == "auto" and measured and "Attention" not in excluded

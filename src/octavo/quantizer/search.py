@@ -183,10 +183,10 @@ class Search:
         left = sum(choices[0].error for choices in levels.values())
         errors = list(itertools.accumulate((-x.error for x in repairs), initial=left))
         costs = list(itertools.accumulate((max(x.cost, 0) for x in repairs), initial=0.0))
-        least = sum(x.worth >= _BARGAIN for x in repairs) if self._eager else 0
+        min_count = sum(x.worth >= _BARGAIN for x in repairs) if self._eager else 0
         # `low` repairs are too few. `high` are enough, if `best` shows that.
-        low, high, best = least - 1, len(repairs), None
-        count, aim = least, 0.9
+        low, high, best = min_count - 1, len(repairs), None
+        count, aim = min_count, 0.9
         if first.budget_used > 1:
             low = max(low, 0)
             count = next((n for n in range(low + 1, high) if errors[n] <= aim), high)

@@ -19,9 +19,9 @@ from octavo.runtime.sizes import OPERATIONS
 # Waking a sleeping worker costs about as much as this.
 _CYCLES_TO_WAKE = 40_000
 # Tasks are counted in halves of a word, and each thread may count a little past the end.
-_MOST_TASKS = 2**31 - 2**20
+_MAX_TASKS = 2**31 - 2**20
 # A step cannot be interrupted. One of over half an hour comes from broadcasting to a huge size.
-_MOST_CYCLES = 2**43
+_MAX_CYCLES = 2**43
 # What any step costs, so that a loop of empty ones pauses too.
 _STEP_CYCLES = 100
 
@@ -87,7 +87,7 @@ class _Run:
         for _, step in self.section(t.STEPS, t.STEP_WORDS):
             with b.when(step[t.STEP_KIND].equals(t.KERNEL)):
                 tasks, cycles = sizes[step[t.STEP_TASKS]], sizes[step[t.STEP_CYCLES]]
-                self.refuse_if((tasks >= _MOST_TASKS) | (cycles >= _MOST_CYCLES), f.STEP_TOO_LONG)
+                self.refuse_if((tasks >= _MAX_TASKS) | (cycles >= _MAX_CYCLES), f.STEP_TOO_LONG)
                 shared_cycles.value += (cycles >= 2 * f.CYCLES_PER_THREAD).select(cycles, 0)
         threads = Pointer.at(self.words[f.QUEUE], I64)[f.THREADS]
         self.words[f.SHARED] = b.index((shared_cycles.value >= _CYCLES_TO_WAKE) & (threads > 1))

@@ -20,7 +20,7 @@ from octavo.runtime.binding import Binding, Bindings, address_of, allocate_outpu
 from octavo.runtime.cancelling import current_flag, refuse_cancelled
 from octavo.runtime.plan import HostStep, Plan, Tensor
 from octavo.runtime.pool import aligned, native, pool_of
-from octavo.runtime.recycling import LEAST_RUN_BYTES, Recycler
+from octavo.runtime.recycling import MIN_RUN_BYTES, Recycler
 
 # Native code returns to Python about this often, so that Ctrl-C is noticed.
 _CYCLES_PER_CALL = 3 * 10**8
@@ -83,7 +83,7 @@ class Executor:
         self.bind = self.bindings.__getitem__
         self._idle: list[Workspace] = []
         self._recycler = Recycler()
-        self.most_kept: float = math.inf  # A run that takes more memory than this gives it back.
+        self.max_kept: float = math.inf  # A run that takes more memory than this gives it back.
         self._kernels = [*map(code_cache.hold, plan.kernels())]
         self._code = array("q", [kernel.address() for kernel in self._kernels])
 
@@ -99,7 +99,7 @@ class Executor:
     ) -> list[Array]:
         """Run on arrays that have the plan's dtypes and the binding's shapes."""
         if not outputs:
-            recycles = binding.output_bytes >= LEAST_RUN_BYTES and self.most_kept == math.inf
+            recycles = binding.output_bytes >= MIN_RUN_BYTES and self.max_kept == math.inf
             outputs = (self._recycler.allocate if recycles else allocate_outputs)(binding.outputs)
         self.launch(binding, [*inputs, *outputs])
         return outputs
@@ -109,7 +109,7 @@ class Executor:
         space = self._enter(binding, arrays)
         while self._call_native(space, binding.shared):
             pass
-        if binding.memory <= self.most_kept:
+        if binding.memory <= self.max_kept:
             space.arrays.clear()
             self._idle.append(space)
 

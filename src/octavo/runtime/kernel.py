@@ -124,12 +124,12 @@ class Subroutine(ABC):
         return call
 
 
-def even_tasks(items: Index, most: Index, threads: Index) -> Index:
-    """Return how many tasks of at most `most` items give each thread the same number of items.
+def even_tasks(items: Index, max_items: Index, threads: Index) -> Index:
+    """Return how many tasks of at most `max_items` items give each thread the same number of items.
     Task `i` of `n` starts at item `i * items // n`. Tasks do not get smaller than a quarter."""
-    fewest = ceil_div(items, most)
-    team = max_size(1, min_size(threads, 4 * fewest))
-    return min_size(items, ceil_div(fewest, team) * team)
+    min_tasks = ceil_div(items, max_items)
+    team = max_size(1, min_size(threads, 4 * min_tasks))
+    return min_size(items, ceil_div(min_tasks, team) * team)
 
 
 def unknown(b: Builder, size: Index) -> Vec:

@@ -37,7 +37,7 @@ _reserved_rows = ContextVar("reserved_rows", default=0)
 
 @contextmanager
 def reserving_rows(count: int) -> Iterator[None]:
-    """Give the caches of the runs in this block room for `count` rows, from the first run on."""
+    """Give the caches of the runs in this block capacity for `count` rows, from the first on."""
     token = _reserved_rows.set(count)
     try:
         yield

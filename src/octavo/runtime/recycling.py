@@ -20,7 +20,7 @@ from octavo.runtime.pool import aligned
 
 # Recycling an array takes a few microseconds, so it needs a run with this much output, and an
 # array of this size.
-LEAST_RUN_BYTES, _LEAST_ARRAY_BYTES = 2 << 20, 1 << 20
+MIN_RUN_BYTES, _MIN_ARRAY_BYTES = 2 << 20, 1 << 20
 
 
 class Recycler:
@@ -31,7 +31,7 @@ class Recycler:
 
     def allocate(self, outputs: Sequence[Output]) -> list[Array]:
         sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in outputs]
-        count = sum(size >= _LEAST_ARRAY_BYTES for size in sizes)
+        count = sum(size >= _MIN_ARRAY_BYTES for size in sizes)
         if not count:
             return allocate_outputs(outputs)
         if self._idle.maxlen != count:
@@ -42,7 +42,7 @@ class Recycler:
                 blocks.append(idle.pop())
         arrays = []
         for size, (shape, dtype) in zip(sizes, outputs, strict=True):
-            if size < _LEAST_ARRAY_BYTES:
+            if size < _MIN_ARRAY_BYTES:
                 arrays += allocate_outputs([(shape, dtype)])
                 continue
             fits = (i for i, block in enumerate(blocks) if size <= len(block) <= size * 5 // 4)

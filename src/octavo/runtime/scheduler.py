@@ -30,7 +30,7 @@ _CHANNEL, _NUMBER, _DISTANCE, _SWEEPS, _SHARE, _SEEN, _NEXT, _STOP = range(f.MEM
 _CLAIMED, _EXPECTED = range(14, 16)
 _THREAD_WORDS = 16
 
-# A poster waits for some microseconds before it looks at every share.
+# A poster waits for some microseconds before it polls every share.
 _POLLS_BEFORE_SWEEP = 100
 # A waiting thread spins for some tens of microseconds, and then lets others use its core between
 # polls. Once no run is active it goes to sleep after about a millisecond.
@@ -55,7 +55,7 @@ def emit_claim(b: Builder) -> None:
                     thread[_SEEN] = ticket + 1
                     thread[_CLAIMED] += 1
                     with b.when(thread[_SEEN].equals(thread[_STOP]) & ~is_poster):
-                        _share(channel, _victim(thread, further)).prefetch()  # It looks there next.
+                        _share(channel, _victim(thread, further)).prefetch()  # It polls that next.
                     b.ret(ticket - (thread[f.END] - thread[f.TASKS]))
             with none_left:
                 with b.when(further >= thread[f.TEAM]):
@@ -161,7 +161,7 @@ def emit_work(b: Builder, claim: Builder) -> None:
                         with b.when(thread[_CLAIMED] > 0):
                             (group + f.FINISHED).atomic("add", thread[_CLAIMED])
             with idle:
-                # Take the share's line back from those that looked, ready for the next claim.
+                # Take the share's line back from those that polled it, ready for the next claim.
                 _share(channel, thread[f.MEMBER]).prefetch(to_write=True)
                 _wait(b, queue, polls)
     b.ret(0)

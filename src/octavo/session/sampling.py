@@ -17,8 +17,8 @@ from octavo.formats.container import stored_bytes
 from octavo.formats.npz import write_outputs
 from octavo.session.recordings import Recording
 
-MOST_SAMPLES = 256
-MOST_BYTES = 256 << 20
+MAX_SAMPLES = 256
+MAX_BYTES = 256 << 20
 
 
 class Sampler:
@@ -35,8 +35,8 @@ class Sampler:
         path = self.recording.samples / f"{digest.hexdigest()[:16]}.npz"
         if path.name >= self._cutoff or path.exists():
             return
-        if (size := sum(array.nbytes for array in feeds.values())) > MOST_BYTES:
-            raise TooLargeError(f"its feeds take {size:,} bytes, and the limit is {MOST_BYTES:,}")
+        if (size := sum(array.nbytes for array in feeds.values())) > MAX_BYTES:
+            raise TooLargeError(f"its feeds take {size:,} bytes, and the limit is {MAX_BYTES:,}")
         write_outputs(path, feeds, private=True)
         self._trim()
 
@@ -45,6 +45,6 @@ class Sampler:
         for path in self.recording.sample_files():
             with suppress(FileNotFoundError):  # Another process has removed it.
                 count, total = count + 1, total + path.stat().st_size
-                if count > MOST_SAMPLES or total > MOST_BYTES:
+                if count > MAX_SAMPLES or total > MAX_BYTES:
                     self._cutoff = min(self._cutoff, path.name)
                     path.unlink()

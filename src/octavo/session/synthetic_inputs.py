@@ -106,7 +106,7 @@ def _requested(ports: Sequence[Port], dims: Dims) -> tuple[dict[Key, int], dict[
     whole: dict[str, Shape] = {}
     for name, given in dims.items():
         label = f'a size of "{name}"'
-        shape = tuple(checked_integer(n, label, least=0) for n in np.ravel(given).tolist())
+        shape = tuple(checked_integer(n, label, min_value=0) for n in np.ravel(given).tolist())
         if name in named and len(shape) == 1:
             sizes[name] = shape[0]
         elif port := by_name.get(name):

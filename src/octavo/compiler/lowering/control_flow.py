@@ -50,9 +50,12 @@ def loop(schedule: Schedule, node: Node, lower_node: LowerNode) -> None:
     counter, going = View.dense(I64, body.inputs[0].shape), View.dense(U8, ())
 
     def count(condition: View | None, *, starts: bool) -> None:
-        most, byte = limit.address if limit else None, condition.as_bits() if condition else None
+        max_trips, byte = (
+            limit.address if limit else None,
+            condition.as_bits() if condition else None,
+        )
         kernel = CountIteration(
-            starts, most, byte.address if byte else None, counter.address, going.address
+            starts, max_trips, byte.address if byte else None, counter.address, going.address
         )
         schedule.add(kernel, "count", counter, going)
 

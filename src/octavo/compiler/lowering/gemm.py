@@ -30,9 +30,9 @@ from octavo.runtime.buffers import View, merge_axes
 from octavo.runtime.kernel import Kernel
 
 # With fewer rows than this in each, separate GEMMs would spend their time reading weights.
-_FEWEST_ROWS = 32
+_MIN_ROWS = 32
 # With fewer columns than this, a GEMV's streams of weights would be too short to gain from.
-_FEWEST_STREAMED = 256
+_MIN_STREAMED = 256
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class GemmOperands:
         positions = stored.shape[:-1]
         for split in range(self.batched, len(positions) - max(1, len(self.axes)) + 1):
             if len(merge_axes(positions[split:], [view.strides[split:-1] for view in views])) <= 1:
-                enough = typical(product(positions[split:])) >= _FEWEST_ROWS
+                enough = typical(product(positions[split:])) >= _MIN_ROWS
                 return split if split == self.batched or enough or not operands else None
         return None
 
@@ -187,7 +187,7 @@ def _add_products(schedule: Schedule, drafts: Sequence[Draft]) -> None:
     m, tile = first.source.m, first.section.microkernel.gemv_tile()
     kernel: Kernel
     kernel = gemm = Gemm.of(schedule.target, first.batch, first.source, first.tile, sections)
-    is_wide = any(isinstance(x.n, int) and x.n >= _FEWEST_STREAMED for x in sections)
+    is_wide = any(isinstance(x.n, int) and x.n >= _MIN_STREAMED for x in sections)
     if tile and is_wide and (m == 1 or (schedule.caches and isinstance(m, Dim))):
         one_row = replace(first.source, shape=(1,) * len(first.source.shape))
         gemv = Gemm.of(schedule.target, first.batch, one_row, tile, sections)

@@ -13,7 +13,7 @@ from octavo.graph.nodes import Node, Value
 from octavo.jit.indices import planned
 from octavo.jit.values import F32, I64, LANES
 from octavo.kernels.access import Access
-from octavo.kernels.gemm.grouped import GroupedGemm, Groups, SortIntoGroups, most_blocks
+from octavo.kernels.gemm.grouped import GroupedGemm, Groups, SortIntoGroups, max_blocks
 from octavo.kernels.gemm.microkernel import Operands, Problem
 from octavo.kernels.gemm.microkernels import choose_microkernel
 from octavo.ops.core.build import call, op
@@ -48,7 +48,7 @@ def grouped_product(schedule: Schedule, node: Node) -> None:
     block_rows = max(2, fitting // tile.height) * tile.height
 
     order = View.dense(I64, (tokens * slots,))
-    blocks = View.dense(I64, (planned(most_blocks(tokens * slots, experts, block_rows)), 3))
+    blocks = View.dense(I64, (planned(max_blocks(tokens * slots, experts, block_rows)), 3))
     groups = at_run_time(Groups(tokens, slots, experts, block_rows, order.address, blocks.address))
     sort = SortIntoGroups(at_run_time(Access.of(schedule.view(chosen))), groups)
     schedule.add(sort, "sort", order, blocks)

@@ -80,14 +80,14 @@ def elementwise(
     in its order when its innermost axes are short, and by transposing tiles when they are long.
     """
     views = [*inputs, output]
-    most = _BLOCK_ELEMENTS if cost(expr) <= _BLOCK_COST else _COSTLY_BLOCK_ELEMENTS
-    axes, block = _walk(views, len(inputs), most)
+    max_elements = _BLOCK_ELEMENTS if cost(expr) <= _BLOCK_COST else _COSTLY_BLOCK_ELEMENTS
+    axes, block = _walk(views, len(inputs), max_elements)
     steps = axes[-1][1]
     scattered = [i for i in range(len(inputs)) if steps[i] not in (0, 1)]
     turned: tuple[int, ...] = ()
     if scattered and not block and steps[-1] == 1:
         leader = max(scattered, key=lambda i: _bytes_read(inputs[i]))
-        own_axes, own_block = _walk(views, leader, most)
+        own_axes, own_block = _walk(views, leader, max_elements)
         across = next((axis for axis in axes if axis[1][leader] == 1), None)
         if own_block and own_axes[-own_block - 1][1][-1] == 1:
             axes, block = own_axes, own_block
@@ -117,7 +117,9 @@ def _with_shared_strides(access: Access, outer: int) -> Access:
     return Access(access.pointer, tuple(strides))
 
 
-def _walk(views: Sequence[View], leader: int, most: int) -> tuple[list[tuple[Any, Shape]], int]:
+def _walk(
+    views: Sequence[View], leader: int, max_elements: int
+) -> tuple[list[tuple[Any, Shape]], int]:
     """Return the merged axes in one view's order, and how many of the last make a block: short
     axes through which that view is dense, as it is along the axis before them."""
     ordered = [view.transpose(views[leader].order()) for view in views]
@@ -127,7 +129,7 @@ def _walk(views: Sequence[View], leader: int, most: int) -> tuple[list[tuple[Any
         dense = tuple(steps[leader] for _, steps in axes[-block - 2 :]) == dense_strides(sizes)
         known = not any(isinstance(size, Dim) for size in sizes[1:])
         fills_half = known and sizes[-1] > LANES // 2 and all(s in (0, 1) for s in axes[-1][1])
-        if fills_half or not (dense and known and 0 < math.prod(sizes[1:]) <= most):
+        if fills_half or not (dense and known and 0 < math.prod(sizes[1:]) <= max_elements):
             return axes, block
     return axes, len(axes) - 1
 

@@ -8,7 +8,7 @@ from octavo.graph.dims import Size
 from octavo.graph.nodes import Node
 from octavo.jit.values import F16, F32, F64, I64
 from octavo.kernels.access import Access
-from octavo.kernels.ranking.heap import MOST_POSITIONS
+from octavo.kernels.ranking.heap import MAX_POSITIONS
 from octavo.kernels.ranking.suppression import SuppressBoxes
 from octavo.kernels.ranking.time_warping import WarpingMoves
 from octavo.kernels.ranking.top_k import TopK
@@ -17,9 +17,9 @@ from octavo.runtime.staging import at_run_time
 
 
 def _require_positions(count: Size) -> None:
-    if isinstance(count, int) and count > MOST_POSITIONS:
-        raise NoKernel(f"it ranks more than {MOST_POSITIONS:,} elements")
-    require_at_most(count, MOST_POSITIONS, "there are too many elements to rank")
+    if isinstance(count, int) and count > MAX_POSITIONS:
+        raise NoKernel(f"it ranks more than {MAX_POSITIONS:,} elements")
+    require_at_most(count, MAX_POSITIONS, "there are too many elements to rank")
 
 
 def top_k(schedule: Schedule, node: Node) -> None:

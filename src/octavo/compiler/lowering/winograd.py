@@ -25,12 +25,11 @@ from octavo.runtime.staging import always_at_run_time, at_run_time, multiple_at_
 
 # Transformed filters are eight times as large. Past this many, they save little time for the
 # memory and the start-up that they take.
-_MOST_FILTERS = 128 * 128
-_FEWEST_CHANNELS, _FEWEST_PIXELS = 8, 100
+_MAX_FILTERS = 128 * 128
+_MIN_CHANNELS, _MIN_PIXELS = 8, 100
 # Likewise for floats, whose code has a line for each term.
-_MOST_FLOATS, _MOST_TERMS, _FEWEST_PATCHES = 2**21, 64, 32
+_MAX_FLOATS, _MAX_TERMS, _MIN_PATCHES = 2**21, 64, 32
 # Transforming a value takes as long as this many multiply-adds.
-
 _TRANSFORM_COST = 6
 _BOTH_WAYS = np.kron(FILTER_TRANSFORM, FILTER_TRANSFORM).astype(np.float32)
 
@@ -96,7 +95,7 @@ def _with_three_axes(sizes: Sequence[Index], windowed: int, missing: int) -> tup
 def _pays(patches: Patches, direct: Draft) -> bool:
     channels, columns, terms = typical(patches.channels), direct.problem.n, sum(patches.depths)
     count = typical(product(patches.grid))
-    if terms > _MOST_TERMS or terms * channels * columns > _MOST_FLOATS or count < _FEWEST_PATCHES:
+    if terms > _MAX_TERMS or terms * channels * columns > _MAX_FLOATS or count < _MIN_PATCHES:
         return False
     channels, columns = round_up(channels, LANES), round_up(columns, LANES)
     transforming = _TRANSFORM_COST * (terms * channels + len(patches.depths) * columns)
@@ -113,7 +112,7 @@ def _integer(schedule: Schedule, direct: Draft) -> Winograd | None:
         return None
     columns, channels = w.constant.shape[:2]
     pixels = typical(product(patches.shape[-2:]))
-    if channels < _FEWEST_CHANNELS or channels * columns > _MOST_FILTERS or pixels < _FEWEST_PIXELS:
+    if channels < _MIN_CHANNELS or channels * columns > _MAX_FILTERS or pixels < _MIN_PIXELS:
         return None
     sizes = np.abs(centred(w.constant, zero_points.constant if zero_points else None))
     if (

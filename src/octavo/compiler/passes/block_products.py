@@ -51,7 +51,7 @@ def multiply_blocks(node: Node, _: Uses) -> Value | None:
 def _before_rounding(rounded: Value, size: int) -> Value | None:
     steps, scales = _operands(_operands(rounded, "Reshape")[0], "Mul")
     blocks, divisors = _operands(_operands(steps, "Round")[0], "Div")
-    quotients, least = _operands(scales, "Max")
+    quotients, min_scale = _operands(scales, "Max")
     peaks, top = _operands(quotients, "Div")
     magnitudes, x = _operands(peaks, "ReduceMax")[0], _operands(blocks, "Reshape")[0]
     if not (x and blocks and peaks) or x.shape != rounded.shape or divisors is not scales:
@@ -59,7 +59,7 @@ def _before_rounding(rounded: Value, size: int) -> Value | None:
     by_block = blocks.shape[1:] == (size,) and peaks.shape == (blocks.shape[0], 1)
     if not by_block or _operands(magnitudes, "Abs")[0] is not blocks:
         return None
-    return x if _is_scalar(top, 127) and _is_scalar(least, 2**-126) else None
+    return x if _is_scalar(top, 127) and _is_scalar(min_scale, 2**-126) else None
 
 
 def _operands(value: Value | None, operator: str) -> tuple[Value | None, Value | None]:

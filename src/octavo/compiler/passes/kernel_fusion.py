@@ -14,7 +14,7 @@ from octavo.ops.core.table import Trait
 
 _TAKES_EPILOGUE = Trait.MATRIX_PRODUCT | Trait.CONVOLUTION | Trait.POOL
 # Each matrix's epilogue is code of its own.
-_MOST_CHAINS = 4
+_MAX_CHAINS = 4
 
 
 def fuse_epilogues(graph: Graph, target: Target) -> None:
@@ -67,7 +67,7 @@ def fuse_horizontally(graph: Graph) -> None:
         if (key := _left_side(chain.anchor)) is None:
             continue
         start, chains = open_groups.get(key, (0, []))
-        if 0 < len(chains) < _MOST_CHAINS and _can_join(node, chains, start, positions):
+        if 0 < len(chains) < _MAX_CHAINS and _can_join(node, chains, start, positions):
             chains.append(chain)
         else:
             groups.append((position, [chain]))

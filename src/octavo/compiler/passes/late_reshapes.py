@@ -1,6 +1,6 @@
 """Reshape after the arithmetic that follows a product, so that it can be the product's epilogue.
 
-Exporters flatten the input of a Gemm and restore the axes at once, ahead of the activation.
+Exporters flatten the input of a Gemm and restore the axes at once, before the activation.
 """
 
 from __future__ import annotations

@@ -21,7 +21,7 @@ from octavo.kernels.elementwise.expressions import cost, obstacle
 from octavo.ops.core.table import Trait
 
 # Past these, a kernel would spend its time moving values in and out of registers.
-_MOST_COST, _MOST_OPERANDS = 160, 32
+_MAX_COST, _MAX_OPERANDS = 160, 32
 
 
 def expression_of(node: Node) -> Expr:
@@ -78,7 +78,7 @@ def _group(root: Node, maps: dict[Node, int], uses: Uses) -> list[Node]:
         node = heapq.heappop(waiting)[1]
         value, expr = node.outputs[0], expression_of(node)
         private = all(reader in owned for reader in uses.readers[value])
-        if total + cost(expr) > _MOST_COST or len(operands.union(node.operands)) > _MOST_OPERANDS:
+        if total + cost(expr) > _MAX_COST or len(operands.union(node.operands)) > _MAX_OPERANDS:
             continue
         if reduces(expr):
             own = domain_of(node)

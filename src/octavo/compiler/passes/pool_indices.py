@@ -19,7 +19,7 @@ from octavo.ops.onnx.nn.taps import tap_positions
 from octavo.ops.onnx.tensor.movement import reshaped
 
 # The gathered windows are this many times the result at most.
-_MOST_TAPS = 64
+_MAX_TAPS = 64
 
 
 def find_pool_indices(node: Node, _: Uses) -> list[Value] | None:
@@ -28,7 +28,7 @@ def find_pool_indices(node: Node, _: Uses) -> list[Value] | None:
     x, attributes = node.operands[0], node.attributes
     spatial, planes = x.shape[2:], product(x.shape[:2])
     window, area = window_of(spatial, attributes["kernel_shape"], attributes), product(spatial)
-    if product(window.kernel) > _MOST_TAPS or area == 0:
+    if product(window.kernel) > _MAX_TAPS or area == 0:
         return None
     require_at_most(1, area, "the input is empty")
     axes = list(zip(tap_positions(window), spatial, strict=True))
@@ -48,7 +48,7 @@ def find_pool_indices(node: Node, _: Uses) -> list[Value] | None:
         x = widen(x)
         largest = apply("row_max", where(inside, x, extremes(x.dtype)[0]))
         found = inside & (apply("equal", x, largest) | ~apply("equal", x, x))
-        best = apply("row_min", where(found, tap, _MOST_TAPS))
+        best = apply("row_min", where(found, tap, _MAX_TAPS))
         return apply("row_max", where(apply("equal", tap, best), stored + first, -1))
 
     tables = (transpose(table, (1, 0)) for table in (flatten_from(inside, 1), stored))

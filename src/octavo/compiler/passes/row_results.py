@@ -18,7 +18,7 @@ from octavo.jit.targets.target import Target
 from octavo.kernels.elementwise.expressions import cost, obstacle
 from octavo.ops.core.build import expression_shapes
 
-_MOST_COST = 160
+_MAX_COST = 160
 
 
 @dataclass(eq=False)
@@ -41,7 +41,7 @@ def join_row_maps(graph: Graph, target: Target) -> None:
         outside = [value for value in node.operands if groups.get(value) is not group]
         return (
             _fits_rows(node, group.domain)
-            and group.cost + cost(expression_of(node)) <= _MOST_COST
+            and group.cost + cost(expression_of(node)) <= _MAX_COST
             and all(known_at.get(value, -1) < group.position for value in outside)
             # A Map that reads a product is better off as its epilogue.
             and not any(is_product(value) for value in outside)

@@ -17,7 +17,7 @@ from octavo.ops.onnx.math.casting import cast_to
 from octavo.ops.onnx.tensor.movement import reshaped
 
 # Up to this many taps, one elementwise step reads them all quicker than three pools do.
-_MOST_TAPS = 8
+_MAX_TAPS = 8
 
 
 def pool_by_axes(node: Node, _: Uses) -> Value | None:
@@ -55,7 +55,7 @@ def _taps_inside(node: Node) -> list[Value]:
     """Return what each tap reads, if there are few taps and none ever lies in padding."""
     x, attributes = node.operands[0], node.attributes
     has_padding = attributes["auto_pad"].startswith("SAME") or any(attributes["pads"] or ())
-    if has_padding or attributes["ceil_mode"] or product(attributes["kernel_shape"]) > _MOST_TAPS:
+    if has_padding or attributes["ceil_mode"] or product(attributes["kernel_shape"]) > _MAX_TAPS:
         return []
     window, taps = window_of(x.shape[2:], attributes["kernel_shape"], attributes), []
     for tap in np.ndindex(window.kernel):

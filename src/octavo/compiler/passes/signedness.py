@@ -18,7 +18,7 @@ from octavo.ops.core.build import as_value, call, compute
 # This follows the name of a value that is stored with its top bit flipped.
 FLIPPED = " (flipped)"
 # With more filters than this, copying the windows is a small part of the work.
-_MOST_FILTERS = 128
+_MAX_FILTERS = 128
 
 
 def match_signedness(target: Target, node: Node, _: Uses) -> Value | None:
@@ -27,7 +27,7 @@ def match_signedness(target: Target, node: Node, _: Uses) -> Value | None:
         return None
     x, w = node.operands[:2]
     filters, channels, *kernel = map(typical, w.shape)
-    if filters > _MOST_FILTERS or channels % 4 or math.prod(kernel) == 1:
+    if filters > _MAX_FILTERS or channels % 4 or math.prod(kernel) == 1:
         return None
 
     def flip(value: Expr) -> Expr:

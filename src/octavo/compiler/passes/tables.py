@@ -18,7 +18,7 @@ from octavo.ops.core.build import call
 from octavo.ops.core.shorthand import BYTES
 
 # What changing a scale and clipping costs. That much is cheaper inside a neighbouring kernel.
-_MOST_COMPUTED = 12
+_MAX_COMPUTED = 12
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Tables:
         self._functions[result] = function
         if name_of(result.dtype) not in BYTES:
             return None
-        if sum(cost(expression_of(part)) for part in function.nodes) <= _MOST_COMPUTED:
+        if sum(cost(expression_of(part)) for part in function.nodes) <= _MAX_COMPUTED:
             return None
         result = call("octavo.LookUp", function.source, function.results)
         self._functions[result] = function

@@ -30,7 +30,7 @@ from octavo.runtime.plan import JumpStep
 TIE = 2e-3
 # Floats agree to this share of their own size plus that of the tensor's typical element.
 TOLERANCE = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 5e-5}
-_MOST_TIES = 4
+_MAX_TIES = 4
 # Their QLinear forms quantize an inexact float within themselves, where ties cannot be moved.
 _INEXACT = ("Sigmoid", "Softmax", "AveragePool", "ReduceMean")
 
@@ -141,7 +141,7 @@ def _acceptable(stored: Stored, known: Mapping[Value, Array]) -> Iterator[Array]
         return results if unchanged else run_node(node, inputs)
 
     yield compute_values([stored.value], known, run)[0]
-    last = [node for node in stored.nodes if node.op == "QuantizeLinear"][-_MOST_TIES:]
+    last = [node for node in stored.nodes if node.op == "QuantizeLinear"][-_MAX_TIES:]
     for directions in itertools.product((TIE, -TIE), repeat=len(last)) if last else ():
         nudges = dict(zip(last, directions, strict=True))
         yield compute_values([stored.value], known, run)[0]

@@ -93,8 +93,8 @@ def take_workspace(b: Glue, model: Model) -> Vec:
     b.c(b.system.release, model.lock)
     b.return_if(~idle.is_null, idle.address)
     program = model.program
-    room = program.frame_words, program.shape_words, program.input_count, program.size_words
-    first, *parts, sizes = _zeroed_parts(b, (len(Workspace.FIELDS), *room))
+    counts = program.frame_words, program.shape_words, program.input_count, program.size_words
+    first, *parts, sizes = _zeroed_parts(b, (len(Workspace.FIELDS), *counts))
     space = Workspace(first)
     space.frame, space.shapes, space.copies = parts
     words = space.frame
@@ -103,7 +103,7 @@ def take_workspace(b: Glue, model: Model) -> Vec:
     return first
 
 
-def give_back_workspace(b: Glue, model: Model, space: Workspace) -> None:
+def release_workspace(b: Glue, model: Model, space: Workspace) -> None:
     b.c(b.system.acquire, model.lock)
     space.following, model.idle = model.idle, space
     b.c(b.system.release, model.lock)

@@ -20,7 +20,7 @@ from octavo.export.glue.tensors import (
 from octavo.jit.memory import Pointer
 from octavo.jit.values import U8, Index, Vec
 
-MOST_THREADS = 1024
+MAX_THREADS = 1024
 _LABEL_BYTES = 200
 _INVALID = Status.INVALID_ARGUMENT
 
@@ -48,10 +48,10 @@ def _open(b: Glue, path: Vec, threads: Vec, result: Pointer, error: Vec) -> Vec:
     result[0] = 0
     b.refuse_if(path.equals(0), _INVALID, "the path of the weights is null")
     count = b.variable(as_int(threads))
-    message = f"threads is %lld, but must be from 1 to {MOST_THREADS}, or 0 for every core"
-    b.refuse_if((count.value < 0) | (count.value > MOST_THREADS), _INVALID, message, count.value)
+    message = f"threads is %lld, but must be from 1 to {MAX_THREADS}, or 0 for every core"
+    b.refuse_if((count.value < 0) | (count.value > MAX_THREADS), _INVALID, message, count.value)
     with b.when(count.value.equals(0)):
-        count.value = b.system.core_count(b).at_least(1).at_most(MOST_THREADS)
+        count.value = b.system.core_count(b).at_least(1).at_most(MAX_THREADS)
     model = new_model(b, required_target(b).model, count.value)
     model.cache_bytes = b.system.cache_bytes(b)
     status = map_weights(b, model, path, error)

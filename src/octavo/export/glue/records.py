@@ -41,7 +41,7 @@ class Plan(Record):
 
 
 class Program(Record):
-    """A graph's plans for one target, its entry point, and the room that the largest plan needs.
+    """A graph's plans for one target, its entry point, and the space that the largest plan needs.
 
     `weights` are the constants of a program that does not read the model's file.
     """
@@ -82,7 +82,7 @@ class Workspace(Record):
 
     following, frame, plan = number(), array(), Field(Plan)
     shapes, settings, copies = array(), array(), array()
-    arena, arena_bytes, most_output_bytes = number(), number(), number()
+    arena, arena_bytes, max_output_bytes = number(), number(), number()
 
 
 class Worker(Record):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from octavo.dtypes.elements import MOST_AXES
+from octavo.dtypes.elements import MAX_AXES
 from octavo.export.glue import kv_cache
-from octavo.export.glue.handles import give_back_workspace, take_workspace
+from octavo.export.glue.handles import release_workspace, take_workspace
 from octavo.export.glue.language import Field, Function, Glue, Record, Status, number
 from octavo.export.glue.records import NO_INPUT, Model, Plan, Tensor, Workspace
 from octavo.export.glue.tensors import (
@@ -43,7 +43,7 @@ def execute(b: Glue, model: Model, inputs: Tensor, outputs: Tensor, error: Vec) 
     run = b.local(_Run)
     run.model, run.space, run.inputs, run.outputs = model, space, inputs, outputs
     status = _plan_and_launch(b, run, error)
-    give_back_workspace(b, model, space)
+    release_workspace(b, model, space)
     return status
 
 
@@ -193,7 +193,7 @@ def _reserve_arena(b: Glue, space: Workspace) -> None:
 
 def _allocate_outputs(b: Glue, run: _Run, addresses: Pointer, error: Vec) -> None:
     like, sizes, total = b.local(Tensor), _sizes(run.space), b.variable(0)
-    like.shape = b.stack(I64, MOST_AXES)
+    like.shape = b.stack(I64, MAX_AXES)
     for position, output in run.space.plan.outputs.each(run.model.program.output_count):
         for axis in b.range(output.rank):
             like.shape[axis] = sizes[output.shape[axis]]
@@ -206,9 +206,9 @@ def _allocate_outputs(b: Glue, run: _Run, addresses: Pointer, error: Vec) -> Non
         b.check(own_tensor(b, result, like, storage.value, error))
         addresses[position] = result.data
         total.value += result.bytes
-    with b.when((total.value > run.space.most_output_bytes) & (run.model.program.output_count > 1)):
-        run.space.most_output_bytes = most = 2 * total.value
-        b.system.keep_freed_memory(b, most)
+    with b.when((total.value > run.space.max_output_bytes) & (run.model.program.output_count > 1)):
+        run.space.max_output_bytes = max_bytes = 2 * total.value
+        b.system.keep_freed_memory(b, max_bytes)
 
 
 def _sizes(space: Workspace) -> Pointer:
@@ -226,11 +226,11 @@ def _print_shapes(b: Glue, text: Vec, tensors: Tensor, count: Vec) -> None:
     length = b.variable(0)
 
     def append(template: str, *values: Vec) -> None:
-        room = _SHAPES_TEXT_BYTES - length.value
-        with b.when(room < 32):
-            b.print(text + length.value, room, "...")
+        remaining = _SHAPES_TEXT_BYTES - length.value
+        with b.when(remaining < 32):
+            b.print(text + length.value, remaining, "...")
             b.ret(0)
-        length.value += b.print(text + length.value, room, template, *values)
+        length.value += b.print(text + length.value, remaining, template, *values)
 
     def separator(position: Index) -> Vec:
         return b.index(position).equals(0).select(b.word(""), b.word(", "))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from octavo.dtypes.elements import MOST_AXES
+from octavo.dtypes.elements import MAX_AXES
 from octavo.export.glue.language import Field, Function, Glue, Record, Status, Word, number
 from octavo.export.glue.records import ScalarType, Tensor, library_of
 from octavo.export.scalar_types import CODE_COUNT, code_of
@@ -14,7 +14,7 @@ from octavo.runtime.kv_cache import ROWS_AXIS
 
 ALIGNMENT = 128
 _CACHE_RANK = ROWS_AXIS + 2
-_MOST_BYTES = 2**59
+_MAX_BYTES = 2**59
 
 
 class Storage(Record):
@@ -50,7 +50,7 @@ def refuse_unknown_type(b: Glue, code: Vec, label: Word) -> None:
 @Function
 def allocate(b: Glue, size: Vec, is_zeroed: Vec) -> Vec:
     """Return memory with room to align `size` bytes after a small record, or 0."""
-    b.return_if((size < 0) | (size > _MOST_BYTES))
+    b.return_if((size < 0) | (size > _MAX_BYTES))
     start, padded = b.variable(0), size + 2 * ALIGNMENT
     for zeroed in b.either(is_zeroed.differs(0)):
         start.value = b.c("calloc", padded, 1) if zeroed else b.c("malloc", padded)
@@ -65,9 +65,9 @@ def byte_count(b: Glue, tensor: Tensor, spare_rows: Vec) -> Index:
     total, is_empty = b.variable(scalar_type(b, tensor.dtype).size), b.variable(b.constant(0, BOOL))
     for axis in b.range(tensor.rank):
         size, spare = tensor.shape[axis], b.index(axis).equals(ROWS_AXIS).select(spare_rows, 0)
-        b.return_if((size < 0) | (size.at_least(spare) > _MOST_BYTES), -1)
+        b.return_if((size < 0) | (size.at_least(spare) > _MAX_BYTES), -1)
         size += spare
-        b.return_if(size > _MOST_BYTES // total.value, -1)
+        b.return_if(size > _MAX_BYTES // total.value, -1)
         is_empty.value |= size.equals(0)
         total.value *= size.at_least(1)
     return is_empty.value.select(0, total.value)
@@ -80,7 +80,7 @@ def check_tensor(b: Glue, tensor: Tensor, label: Vec, error: Vec) -> None:
     b.refuse_if(tensor.is_null, invalid, "%s is null", label)
     refuse_unknown_type(b, tensor.dtype, label)
     rank, spare = tensor.rank, tensor.spare_rows
-    b.refuse_if((rank < 0) | (rank > MOST_AXES), wrong_shape, "%s has rank %lld", label, rank)
+    b.refuse_if((rank < 0) | (rank > MAX_AXES), wrong_shape, "%s has rank %lld", label, rank)
     b.refuse_if((rank > 0) & tensor.shape.address.equals(0), invalid, "%s has a null shape", label)
     b.refuse_if(
         (spare < 0) | (spare > 0) & rank.differs(_CACHE_RANK),

@@ -11,7 +11,7 @@
 
 /* The shape of each input, and the integer that fills it. */
 static const struct {
-    int64_t rank, shape[@most_axes@], fill;
+    int64_t rank, shape[@max_axes@], fill;
 } samples[] = {
 @c_samples@
 };

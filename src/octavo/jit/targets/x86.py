@@ -84,9 +84,9 @@ class Avx2(Target):
         from octavo.jit.values import join
 
         half = total.lanes // 2
-        totals, terms = ([x[:half], x[half:]] for x in (total, products))
+        accumulators, terms = ([x[:half], x[half:]] for x in (total, products))
         text = f"{instruction} $2, $0, $0; {instruction} $3, $1, $1"
-        return join(total.b.assembly(text, "=&x,=&x,x,x,0,1", totals, terms))
+        return join(total.b.assembly(text, "=&x,=&x,x,x,0,1", accumulators, terms))
 
     def to_bytes(self, x: Vec, zero_point: Vec, *, fits_int32: bool) -> Vec | None:
         return _pack_to_bytes(x if fits_int32 else _capped(x), zero_point)

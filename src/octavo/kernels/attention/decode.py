@@ -46,7 +46,7 @@ def partial_size(value_depth: Index) -> Index:
 
 @dataclass(frozen=True)
 class DecodeAttention(Kernel):
-    """A lone split writes the output. Several write `partials`, with strides for batch, head,
+    """A single split writes the output. Several write `partials`, with strides for batch, head,
     query and split, for `MergeSplits`."""
 
     operands: Operands
@@ -203,12 +203,12 @@ class _Split:
             (scores + span.start).store(score)
             peaks.value = score.at_least(peaks.value)
         peak = peaks.value.reduce(Vec.at_least)
-        totals, shift = b.variable(b.constant(0, F32, LANES)), finite_peak(peak)
+        accumulators, shift = b.variable(b.constant(0, F32, LANES)), finite_peak(peak)
         for key in b.range(0, self._count, LANES):
             weights = weight((scores + key).load(LANES), shift)
             (scores + key).store(weights)
-            totals.value += weights
-        total = totals.value.reduce(Vec.__add__)
+            accumulators.value += weights
+        total = accumulators.value.reduce(Vec.__add__)
         total = total + weight(sink, shift) if x.sinks else total
         self._partial(member)[x.value_depth], self._partial(member)[x.value_depth + 1] = peak, total
         factor = reciprocal(total)
@@ -241,12 +241,12 @@ class _Split:
         for key in b.range(top, self._count.at_most(top + LANES), nonempty=True):
             weights = [self._score_row(member)[key] for member in members]
             values = self._v.at(key)
-            for part, totals in zip(columns, sums, strict=True):
+            for part, accumulators in zip(columns, sums, strict=True):
                 v = (values + part.start).load(part.lanes, part.count).cast(F32)
-                for w, total in zip(weights, totals, strict=True):
+                for w, total in zip(weights, accumulators, strict=True):
                     total.value = fma(v, w, total.value)
-        for part, totals in zip(columns, sums, strict=True):
-            for member, total in zip(members, totals, strict=True):
+        for part, accumulators in zip(columns, sums, strict=True):
+            for member, total in zip(members, accumulators, strict=True):
                 (self._sum_row(member) + part.start).store(total.value)
 
     def _column_tiles(self, heads: int) -> Iterator[list[Span]]:
@@ -280,11 +280,11 @@ def _dot_products(
     sums = [[b.variable(zeros) for _ in groups] for _ in queries]
     for part in b.spans(depth, lanes=_DOT_LANES):
         pieces = [join([(q + part.start).load(_DOT_LANES)] * together) for q in queries]
-        for rows, totals in zip(groups, zip(*sums, strict=True), strict=True):
+        for rows, accumulators in zip(groups, zip(*sums, strict=True), strict=True):
             k = join([(row + part.start).load(_DOT_LANES, part.count) for row in rows]).cast(F32)
-            for q, total in zip(pieces, totals, strict=True):
+            for q, total in zip(pieces, accumulators, strict=True):
                 total.value = fma(q, k, total.value)
-    return [_lane_sums([total.value for total in totals]) for totals in sums]
+    return [_lane_sums([total.value for total in accumulators]) for accumulators in sums]
 
 
 def _lane_sums(vectors: Sequence[Vec]) -> Vec:

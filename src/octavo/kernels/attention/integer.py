@@ -22,7 +22,7 @@ from octavo.runtime.kernel import Job, Kernel, Regions
 
 _ZERO_POINT, _HEAVIEST = 128, 255
 # The regions are sized for words of two terms.
-_FEWEST_TERMS = 2
+_MIN_TERMS = 2
 
 
 @dataclass(frozen=True)
@@ -54,17 +54,17 @@ class IntegerAttention(Kernel):
 
     def regions(self) -> Regions:
         keys = self.keys + LANES  # A last tile may run past the end.
-        words = ceil_div(self.depth, _FEWEST_TERMS * LANES) * LANES
+        words = ceil_div(self.depth, _MIN_TERMS * LANES) * LANES
         columns = ceil_div(self.value_depth, LANES) * LANES
         return {
             "queries": (I32, words * LANES),
             "keys": (I32, keys * words),
             "key_offsets": (I32, keys),
             "key_scales": (F32, keys),
-            "values": (I32, keys // _FEWEST_TERMS * columns),
+            "values": (I32, keys // _MIN_TERMS * columns),
             "value_offsets": (I32, columns),
             "scores": (F32, keys * LANES),
-            "weights": (I32, keys // _FEWEST_TERMS * LANES),
+            "weights": (I32, keys // _MIN_TERMS * LANES),
             "results": (F32, LANES * LANES),
         }
 

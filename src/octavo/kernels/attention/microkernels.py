@@ -151,8 +151,8 @@ def _tile(
     for step in steps:
         vectors = [(strip + step * LANES).load(LANES) for strip in strips]
         column = scalars + step * step_stride
-        for row, totals in enumerate(sums):
+        for row, accumulators in enumerate(sums):
             scalar = column[row * row_stride].splat()
-            for vector, total in zip(vectors, totals, strict=True):
+            for vector, total in zip(vectors, accumulators, strict=True):
                 total.value = fma(scalar, vector, total.value)
-    return [[total.value for total in totals] for totals in zip(*sums, strict=True)]
+    return [[total.value for total in accumulators] for accumulators in zip(*sums, strict=True)]

@@ -164,7 +164,9 @@ class Rows(Kernel):
         kept = {e: job.scratch[str(i)] for i, e in enumerate(e for p in passes for e in p.keeps)}
         stored: set[Expr] = set()
         for one in passes:
-            totals = {e: b.variable(b.constant(_identity(e), e.dtype, LANES)) for e in one.reduces}
+            accumulators = {
+                e: b.variable(b.constant(_identity(e), e.dtype, LANES)) for e in one.reduces
+            }
             for position, span in positions():
                 here: Known = dict(known)
                 slot = position * LANES if rows else span.start
@@ -179,7 +181,7 @@ class Rows(Kernel):
                         here[expr] = evaluator.emit(expr, [here[a] for a in expr.arguments])
                 for expr in one.keeps:
                     (kept[expr] + slot).store(here[expr])
-                for expr, total in totals.items():
+                for expr, total in accumulators.items():
                     value = here[expr.arguments[0]]
                     if not rows and span.count is not None:
                         value = b.first_lanes(span.count).select(value, _identity(expr))
@@ -190,7 +192,7 @@ class Rows(Kernel):
                     if root in one.stores:
                         store_span(*place(output, position), span, here[root])
             stored.update(one.keeps)
-            for expr, total in totals.items():
+            for expr, total in accumulators.items():
                 known[expr] = total.value if rows else total.value.reduce(_COMBINE[expr.op]).splat()
             known = evaluator.advance(known)
         if evaluator.root in known:

@@ -21,16 +21,16 @@ from octavo.runtime.staging import always_at_run_time
 
 # The second-level cache, taken as 512 KB if it is not known.
 _CACHE = abbreviated(CACHE_BYTES + (1 - minimum(1, CACHE_BYTES)) * 2**19)
-_MOST_OF_CACHE, _HALF_OF_CACHE = 3 * _CACHE // 4, minimum(_CACHE // 2, 2**18)
-_MOST_ROWS = 204
+_SHARED_BYTES, _UNSHARED_BYTES = 3 * _CACHE // 4, minimum(_CACHE // 2, 2**18)
+_MAX_ROWS = 204
 # Fetching a row takes as long as multiplying it by this many columns, and likewise for a column.
 _ROW_COST, _COLUMN_COST = 10, 3
 # With fewer rows than this, a block's time goes into reading the weights.
-_FEWEST_ROWS = 24
+_MIN_ROWS = 24
 # How many threads to try on each block, besides one for each of its chunks.
 _SHARERS = (1, 2, 4, 8, 16)
 # Costs are compared with each candidate in their low bits, so the minimum names the best.
-_MOST_WAYS = 2**10
+_MAX_WAYS = 2**10
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def blocking_for(
     n, columns = reduce(maximum, map(planned, widths)), planned(sum(widths))
     # A block shares three quarters of the cache with the weights in use and those being fetched.
     # If those are too large to stay anyway, it takes half, up to 256 KB.
-    shared, alone = (x // maximum(1, row_bytes) for x in (_MOST_OF_CACHE, _HALF_OF_CACHE))
+    shared, alone = (x // maximum(1, row_bytes) for x in (_SHARED_BYTES, _UNSHARED_BYTES))
     fitting = abbreviated(maximum(alone, shared - 2 * tile.width))
     fitting = minimum(fitting, m) if tile.apart else fitting
     if tile.vectors > 1:
@@ -60,14 +60,14 @@ def blocking_for(
         # stay.
         fitting = minimum(fitting, maximum(48, k * n // 256))
     unit = math.lcm(2, tile.height)
-    max_rows = maximum(2, minimum(_MOST_ROWS, fitting) // unit) * unit
+    max_rows = maximum(2, minimum(_MAX_ROWS, fitting) // unit) * unit
     # With a short K a task takes a cache line of bytes, and with a long one it balances more
     # finely.
     reach, step = tile.reach(n)
     chunk = step * maximum(1, minimum(4 // tile.vectors, 1024 // maximum(1, k)))
     chunks = abbreviated(ceil_div(planned(reach), chunk))
-    fewest_blocks = abbreviated(maximum(1, ceil_div(m, max_rows)))
-    search = _Search(batch, m, fewest_blocks, columns, maximum(1, chunks))
+    min_blocks = abbreviated(maximum(1, ceil_div(m, max_rows)))
+    search = _Search(batch, m, min_blocks, columns, maximum(1, chunks))
     is_short = tile.apart or (isinstance(m, int) and m <= 2 * tile.height)
     # No more threads will come than the step has work for.
     work = abbreviated(batch * (m + 4)) * abbreviated(columns * k) // (40 * CYCLES_PER_THREAD)
@@ -83,7 +83,7 @@ class _Search:
 
     batch: Size
     m: Size
-    fewest_blocks: Size
+    min_blocks: Size
     columns: Size
     chunks: Size
 
@@ -92,14 +92,14 @@ class _Search:
         sharers = [*(x for x in _SHARERS if not isinstance(chunks, int) or x < chunks), chunks]
         candidates = (ceil_div(threads, abbreviated(x * maximum(1, self.batch))) for x in sharers)
         ranks = [
-            abbreviated(self._cost(ways, threads) * _MOST_WAYS + ways)
-            for ways in (1, *(abbreviated(minimum(x, _MOST_WAYS - 1)) for x in candidates))
+            abbreviated(self._cost(ways, threads) * _MAX_WAYS + ways)
+            for ways in (1, *(abbreviated(minimum(x, _MAX_WAYS - 1)) for x in candidates))
         ]
-        return abbreviated(abbreviated(reduce(minimum, ranks)) % _MOST_WAYS)
+        return abbreviated(abbreviated(reduce(minimum, ranks)) % _MAX_WAYS)
 
     def cut(self, ways: Size) -> tuple[Size, Size]:
         """Return the number of blocks, near a multiple of `ways`, and their even number of rows."""
-        pairs = ceil_div(self.m, 2 * ways * abbreviated(ceil_div(self.fewest_blocks, ways)))
+        pairs = ceil_div(self.m, 2 * ways * abbreviated(ceil_div(self.min_blocks, ways)))
         rows = 2 * abbreviated(maximum(1, pairs))
         return abbreviated(ceil_div(self.m, rows)), rows
 
@@ -107,5 +107,5 @@ class _Search:
         blocks, rows = self.cut(ways)
         tasks = abbreviated(ceil_div(self.batch * blocks * self.chunks, threads))
         multiplying = tasks * ceil_div(self.columns, self.chunks)
-        multiplying *= abbreviated(maximum(rows, _FEWEST_ROWS) + _COLUMN_COST)
+        multiplying *= abbreviated(maximum(rows, _MIN_ROWS) + _COLUMN_COST)
         return multiplying + ceil_div(tasks, self.chunks) * rows * _ROW_COST

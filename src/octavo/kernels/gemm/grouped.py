@@ -44,10 +44,10 @@ class Groups:
 
     @property
     def count(self) -> Index:
-        return most_blocks(self.rows, self.experts, self.block_rows)
+        return max_blocks(self.rows, self.experts, self.block_rows)
 
 
-def most_blocks(rows: Index, experts: Index, block_rows: Index) -> Index:
+def max_blocks(rows: Index, experts: Index, block_rows: Index) -> Index:
     """Each expert has at most one block that is not full."""
     return min_size(rows, experts + rows // block_rows)
 

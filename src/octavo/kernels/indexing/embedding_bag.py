@@ -18,7 +18,7 @@ from octavo.runtime.kernel import Job, Kernel
 _STRIP = 4 * LANES
 _TASK_ELEMENTS = 1 << 14
 # Rows are anywhere in memory, so the one that is this many indices ahead is prefetched.
-_AHEAD, _CACHE_LINE = 16, 64
+_PREFETCH_DISTANCE, _CACHE_LINE = 16, 64
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class EmbeddingBag(Kernel):
         accumulators = [b.variable(identity) for _ in counts]
         skipped = column // 2 if self.packed else column
         for position in b.range(start, stop):
-            ahead = self.indices.at(min_size(position + _AHEAD, self.count - 1))[0]
+            ahead = self.indices.at(min_size(position + _PREFETCH_DISTANCE, self.count - 1))[0]
             for line in range(0, width * self.table.dtype.itemsize, _CACHE_LINE):
                 (self.table.at(ahead) + skipped + line // self.table.dtype.itemsize).prefetch()
             for parameter in self.parameters or ():

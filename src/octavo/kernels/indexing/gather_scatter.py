@@ -89,7 +89,7 @@ class IndexedCopy(Kernel):
 
 @contextmanager
 def _checked(job: Job, given: Vec, size: Index) -> Iterator[Vec]:
-    """Give an index counted from the front, in a block that is skipped if it is out of range."""
+    """Yield an index counted from the front, in a block that is skipped if it is out of range."""
     b, given = given.b, given.cast(I64)
     index = given + ((given >> 63) & size)
     is_outside = index.view(_U64) >= b.index(size).view(_U64)

@@ -14,7 +14,7 @@ from octavo.jit.values import I32, I64, U32, Vec
 from octavo.kernels.access import load_span
 
 # So that a position and a 32-bit key fit in one word.
-MOST_POSITIONS = 2**31 - 1
+MAX_POSITIONS = 2**31 - 1
 
 Entry = tuple[Vec, ...]
 

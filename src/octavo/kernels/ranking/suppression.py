@@ -21,7 +21,7 @@ _PARTS = ("low 0", "low 1", "high 0", "high 1", "area")
 
 @dataclass(frozen=True)
 class SuppressBoxes(LineKernel):
-    """For each image and class, keeps up to `most` of `count` boxes.
+    """For each image and class, keeps up to `max_boxes` of `count` boxes.
 
     Candidates leave a heap best first, so only those that are looked at are ever sorted. Each is
     compared with a vector of kept boxes at a time.
@@ -30,7 +30,7 @@ class SuppressBoxes(LineKernel):
     images: Index
     classes: Index
     count: Index
-    most: Index
+    max_boxes: Index
     centered: bool
     boxes: Access
     scores: Access
@@ -47,13 +47,13 @@ class SuppressBoxes(LineKernel):
 
     def regions(self) -> Regions:
         heap = (I64, self.count * words_per_entry(self.scores.dtype))
-        return {"heap": heap} | dict.fromkeys(_PARTS, (self.boxes.dtype, self.most))
+        return {"heap": heap} | dict.fromkeys(_PARTS, (self.boxes.dtype, self.max_boxes))
 
     def emit_line(self, b: Builder, job: Job, *line: Index) -> None:
         heap = Heap(job.scratch["heap"], self.scores.dtype)
         waiting, kept = b.variable(self._gather_candidates(b, heap, *line)), b.variable(0)
         with b.loop() as proceed_if:
-            proceed_if((waiting.value > 0) & (kept.value < self.most))
+            proceed_if((waiting.value > 0) & (kept.value < self.max_boxes))
             position = heap.top()[1]
             heap.drop_top(waiting.value)
             waiting.value -= 1
@@ -64,7 +64,7 @@ class SuppressBoxes(LineKernel):
                 self.kept.at(*line, kept.value)[0] = position.cast(I32)
                 kept.value += 1
         self.kept_counts.at(*line)[0] = kept.value
-        self.kept.at(*line, kept.value).fill(b.constant(0, I32), self.most - kept.value)
+        self.kept.at(*line, kept.value).fill(b.constant(0, I32), self.max_boxes - kept.value)
 
     def _gather_candidates(self, b: Builder, heap: Heap, *line: Index) -> Vec:
         row, stride, size = self.scores.at(*line), self.scores.strides[-1], b.variable(0)

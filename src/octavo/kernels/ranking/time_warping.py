@@ -43,7 +43,7 @@ class WarpingMoves(LineKernel):
             for column in b.range(self.width):
                 both, above, left = diagonal.value, totals[column], before.value
                 by_both, by_above = (both < above) & (both < left), (above < both) & (above < left)
-                least = by_both.select(both, by_above.select(above, left))
-                totals[column] = before.value = self.costs.at(row, column)[0] + least
+                min_cost = by_both.select(both, by_above.select(above, left))
+                totals[column] = before.value = self.costs.at(row, column)[0] + min_cost
                 diagonal.value = above
                 self.moves.at(row, column)[0] = 2 - 2 * by_both.cast(I8) - by_above.cast(I8)

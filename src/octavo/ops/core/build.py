@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from octavo.dtypes.elements import MOST_AXES, Array, Element, is_float, name_of
+from octavo.dtypes.elements import MAX_AXES, Array, Element, is_float, name_of
 from octavo.errors import InvalidTypeError, TooLargeError, UnsupportedError
 from octavo.graph import expression
 from octavo.graph.assumptions import broadcast, resolve
@@ -211,8 +211,8 @@ def _infer(
     else:
         raise Undecided(f"the output types of {declared.name}")
     types = _listed(results, outputs)
-    if any(t and len(t.shape) > MOST_AXES for t in types):
-        raise UnsupportedError(f"a tensor cannot have more than {MOST_AXES} axes")
+    if any(t and len(t.shape) > MAX_AXES for t in types):
+        raise UnsupportedError(f"a tensor cannot have more than {MAX_AXES} axes")
     return [t and TensorType(np.dtype(t.dtype), tuple(map(resolve, t.shape))) for t in types]
 
 

@@ -50,14 +50,18 @@ class Window:
                 )
 
 
-def per_axis(given: Sequence[Size] | None, count: int, least: int, name: str) -> tuple[int, ...]:
-    """Return an attribute that has `count` numbers, each `least` unless it is given."""
-    numbers = tuple(map(index, given or [least] * count))
-    if len(numbers) != count or min(numbers, default=least) < least:
+def per_axis(
+    given: Sequence[Size] | None, count: int, min_value: int, name: str
+) -> tuple[int, ...]:
+    """Return an attribute that has `count` numbers, each `min_value` unless it is given."""
+    numbers = tuple(map(index, given or [min_value] * count))
+    if len(numbers) != count or min(numbers, default=min_value) < min_value:
         raise InvalidValueError(
-            f"{name} is {list(numbers)}, but must be {count} numbers of at least {least}"
+            f"{name} is {list(numbers)}, but must be {count} numbers of at least {min_value}"
         )
-    if max(numbers, default=least) >= 2**31:  # So that the product of two fits in a kernel's index.
+    if (
+        max(numbers, default=min_value) >= 2**31
+    ):  # So that the product of two fits in a kernel's index.
         raise InvalidValueError(f"{name} is {list(numbers)}, but each must be below 2**31")
     return numbers
 

@@ -36,10 +36,10 @@ def append(past: Array, new: Array, start: Array, length: Array) -> Array:
     """Row `b` holds `past[b, :, :start[b]]`, then `new[b]`, then zeros up to `length`."""
     present = np.zeros(_append_rule(*constants(past, new, start, length)).shape, past.dtype)
     added = new.shape[2]
-    most = min(past.shape[2], present.shape[2] - added)
+    max_kept = min(past.shape[2], present.shape[2] - added)
     for b, kept in enumerate(start.tolist()):
-        if not 0 <= kept <= most:
-            raise InvalidIndexError(f"a past length is {kept}, but must be from 0 to {most}")
+        if not 0 <= kept <= max_kept:
+            raise InvalidIndexError(f"a past length is {kept}, but must be from 0 to {max_kept}")
         present[b, :, :kept] = past[b, :, :kept]
         present[b, :, kept : kept + added] = new[b]
     return present

@@ -12,7 +12,7 @@ from octavo.graph.expression import Expr, evaluate
 from octavo.graph.nodes import TensorType, Value
 from octavo.ops.core.table import operator
 from octavo.ops.onnx.math.matmul import exact_product
-from octavo.ops.onnx.quantization.linear import extent
+from octavo.ops.onnx.quantization.linear import observe_range
 
 
 def _rule(x: Value, r: Value, vectors: Value, initial: Value, *_: Value, **__: Any) -> Any:
@@ -42,7 +42,7 @@ def recur(
     its end, and then has an expression for every state. The operands of those are the states, the
     gates of `x`, the gates of the product, the vectors, and a scale and a sum.
 
-    If `r` is bytes, `quantizer` gives integers and their scale from a state and its `Extent`. The
+    If `r` is bytes, `quantizer` gives integers and their scale from a state and its range. The
     product is then int32, and the sum is that of a row's integers. They are a byte less
     its zero point, so none is more than 255 above what minus infinity gives.
     """
@@ -59,7 +59,7 @@ def recur(
             for phase, (first, end) in enumerate(pairwise([0, *ends])):
                 source, part = states[phase], matrix[:, first * size : end * size]
                 if quantizer:
-                    source, scale = evaluate(quantizer, [source, *extent(source)])
+                    source, scale = evaluate(quantizer, [source, *observe_range(source)])
                     sums, more = exact_product(source, part), [scale, source.sum(1, keepdims=True)]
                 else:
                     sums, more = source @ part, []

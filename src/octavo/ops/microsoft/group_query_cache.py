@@ -39,7 +39,7 @@ class FullCache:
     def extend(self, past: Value, new: Value) -> tuple[Value, Value]:
         """Return the rows to attend to, and the present.
 
-        A past that is longer than `total` is a buffer with room to spare, and keeps its length.
+        A past that is longer than `total` is a buffer with spare capacity, and keeps its length.
         """
         rows = require_rank(past, 4, "the past")[2]
         present = _appended(past, new, self.start, maximum(self.total, rows))

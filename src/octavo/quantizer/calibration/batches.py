@@ -13,7 +13,7 @@ from octavo.quantizer.report.measures import Errors
 from octavo.quantizer.running import Feeds, Runner
 
 # A row with fewer multiply-adds than this is not worth a run of its own.
-_LEAST_WORK = 1e8
+_MIN_WORK = 1e8
 _SAME = 1e-4
 
 
@@ -21,7 +21,7 @@ def unbatched(samples: Sequence[Feeds], runner: Runner, stack: ExitStack) -> Seq
     """Return single rows, if the model is seen to compute a batch's last row alone as it does in
     the batch. There are then more samples to hold out, and each is quicker to trace."""
     batch = next((feeds for feeds in samples if _length(feeds) > 1), None)
-    if batch is None or runner.work(batch) < _LEAST_WORK * _length(batch):
+    if batch is None or runner.work(batch) < _MIN_WORK * _length(batch):
         return samples
     together = runner(batch)
     try:

@@ -16,11 +16,11 @@ _BINS = 128
 _CHUNK_ELEMENTS = 1 << 17
 _ROWS_TOGETHER = 64
 # Of a larger value, only this many elements or rows are counted, picked at random.
-_COUNTED_ELEMENTS, _FEWEST_ROWS = 1 << 18, 512
+_COUNTED_ELEMENTS, _MIN_ROWS = 1 << 18, 512
 # The bins near zero are narrower than a quarter of a step, so their rounding is known. Beyond this
 # many steps, a bin's rounding errors are taken to be uniform.
 _RESOLVED_STEPS = 4
-_LEAST_WIDTH = 1e-30
+_MIN_WIDTH = 1e-30
 
 
 class Histogram:
@@ -46,9 +46,9 @@ class Histogram:
         self.rows += len(rows)
         self._reach(int(np.maximum(self.high, -self.low).max().view(np.int32)) >> _SHIFT & 0x7FF)
         weight = 1.0
-        if len(rows) > (most := max(_FEWEST_ROWS, _COUNTED_ELEMENTS // rows.shape[1])):
-            picked = np.random.default_rng(self.rows).integers(len(rows), size=most)
-            rows, weight = rows[np.sort(picked)], len(rows) / most
+        if len(rows) > (max_rows := max(_MIN_ROWS, _COUNTED_ELEMENTS // rows.shape[1])):
+            picked = np.random.default_rng(self.rows).integers(len(rows), size=max_rows)
+            rows, weight = rows[np.sort(picked)], len(rows) / max_rows
         # Each code is a sign and a magnitude's bin, and this is where it is counted.
         codes = np.arange(4096)
         places = (codes >> 11) * _BINS + np.clip(self._top - (codes & 0x7FF), 0, _BINS - 1)
@@ -79,7 +79,7 @@ class Histogram:
     def width(self) -> float:
         """Return the width of the range of all channels, which is 0 if it has no scale."""
         width = float(self.high.max()) - float(self.low.min())
-        return width if width >= _LEAST_WIDTH else 0.0
+        return width if width >= _MIN_WIDTH else 0.0
 
     def means(self) -> Array:
         return self.sums / max(1, self.rows)
@@ -127,7 +127,7 @@ class Grid:
     @classmethod
     def covering(cls, low: float, high: float) -> Grid:
         """`low` is at most zero, and `high` at least."""
-        if high - low < _LEAST_WIDTH:
+        if high - low < _MIN_WIDTH:
             return cls(1.0, 0)
         scale = (high - low) / 255
         return cls(float(np.float32(scale)), round(-low / scale))

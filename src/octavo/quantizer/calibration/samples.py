@@ -62,9 +62,9 @@ class Selection(Sequence[Feeds]):
         return self._samples[self._positions[position]]
 
 
-def spread(samples: Sequence[Feeds], most: int) -> Selection:
+def spread(samples: Sequence[Feeds], max_count: int) -> Selection:
     """Return up to this many samples, evenly spaced."""
-    count = min(most, len(samples))
+    count = min(max_count, len(samples))
     return Selection(samples, [i * len(samples) // count for i in range(count)])
 
 

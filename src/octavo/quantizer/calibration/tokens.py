@@ -28,7 +28,7 @@ def needed_ports(ports: Sequence[Port], given: Collection[str] = ()) -> list[Por
 
 
 def as_batches(feeds: Feeds, ports: Sequence[Port]) -> Iterator[Feeds]:
-    """Give lone ids their batch axis and the model's integer type."""
+    """Give bare ids their batch axis and the model's integer type."""
     port = token_port(ports)
     if not port or set(feeds) != {port.name}:
         yield feeds

@@ -23,7 +23,7 @@ from octavo.quantizer.links import Links
 from octavo.quantizer.running import Feeds, Runner, Tap
 
 # With fewer, finding the ranges takes about as long as the integer products save.
-_FEWEST_QUERIES, _FEWEST_KEYS = 128, 256
+_MIN_QUERIES, _MIN_KEYS = 128, 256
 _TINY = np.float32(2**-80)
 
 
@@ -70,7 +70,7 @@ def long_attention(context: Context, feeds: Feeds) -> list[Attention]:
         q, kt, v = (shapes.get(x, ()) for x in values)
         if len(q) not in (3, 4) or softmax.attributes.get("axis", -1) % len(q) != len(q) - 1:
             continue
-        if q[:-2] == kt[:-2] == v[:-2] and q[-2] >= _FEWEST_QUERIES and kt[-1] >= _FEWEST_KEYS:
+        if q[:-2] == kt[:-2] == v[:-2] and q[-2] >= _MIN_QUERIES and kt[-1] >= _MIN_KEYS:
             work = int(np.prod(q[:-1])) * kt[-1] * (q[-1] + v[-1]) * calls[values[0]]
             chosen.append(Attention(*found[softmax], work))
     return chosen

@@ -45,7 +45,7 @@ class StandardOperators:
             for nibbles in (table.codes, table.zero_points)
         )
         parts = codes, _scales(self._editor, table), zero_points
-        # ONNX Runtime refuses a vector of one scale, which a lone index could give.
+        # ONNX Runtime refuses a vector of one scale, which a single index could give.
         indices = add("Unsqueeze", layer.input, first := np.array([0]))
         rows = (add("Gather", part, indices) for part in parts)
         values = add("DequantizeLinear", *rows, axis=-1, block_size=BLOCK, name=layer.node.name)
@@ -92,5 +92,5 @@ class ContribOperators:
 
 
 def _scales(editor: Editor, weights: Blocks) -> Value:
-    """Scales take half the room in the file, and a runtime widens them when it opens the model."""
+    """Scales take half the space in the file, and a runtime widens them when it opens the model."""
     return editor.add("Cast", weights.scales, to=TensorProto.FLOAT)

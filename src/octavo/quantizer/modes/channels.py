@@ -42,15 +42,15 @@ class Channels:
 def quantize_channels(
     weights: Array,
     reach: int = 127,
-    least_scales: Array | float = 0,
+    min_scales: Array | float = 0,
     wanted_scales: Array | float = 0,
 ) -> Channels:
     """Give each channel the scale that puts its largest weight `reach` steps from zero, or a
     `wanted` larger one as far as that leaves seven bits."""
     rows = weights.reshape(len(weights), -1)
     peaks = _peaks(rows)
-    least_scales = np.maximum(least_scales, np.minimum(wanted_scales, peaks / 63))
-    scales = np.maximum(peaks / reach, least_scales).astype(np.float32)
+    min_scales = np.maximum(min_scales, np.minimum(wanted_scales, peaks / 63))
+    scales = np.maximum(peaks / reach, min_scales).astype(np.float32)
     scales = np.maximum(scales, np.finfo(np.float32).tiny)
     # Both arrays are walked in the order that they have in memory.
     codes = np.empty_like(rows, np.int8)
@@ -84,14 +84,14 @@ def pair_scales(weights: Array) -> Array:
     return _peaks(rows[:, :-1:2] + rows[:, 1::2]) / _PAIR_REACH
 
 
-def norm_scales(matrix: Array, most: float) -> Array:
-    """Return the least scales at which the weights that share a 16-bit sum have `most` as their
+def norm_scales(matrix: Array, max_norm: float) -> Array:
+    """Return the least scales at which the weights that share a 16-bit sum have `max_norm` as their
     norm: in each 32, the first pairs of all the quads, or the second pairs."""
     depth_first = np.square(matrix.T, dtype=np.float32)
     if rest := -len(depth_first) % 32:
         depth_first = np.pad(depth_first, [(0, rest), (0, 0)])
     squares = depth_first.reshape(-1, 8, 2, 2, len(matrix)).sum(axis=1).sum(axis=2)
-    return np.sqrt(squares.max(axis=(0, 1), initial=0)) / most
+    return np.sqrt(squares.max(axis=(0, 1), initial=0)) / max_norm
 
 
 def _peaks(rows: Array) -> Array:

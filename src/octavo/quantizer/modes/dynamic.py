@@ -30,7 +30,7 @@ from octavo.quantizer.progress import tracked
 EQUALIZATION = "equalizing outliers"
 
 # The scale of a row of zeros. Its product with a weight's scale is still a normal float.
-_LEAST_SCALE = np.float32(2**-80)
+_MIN_SCALE = np.float32(2**-80)
 # Without the last bit, a row's root mean square and the weights' norms are at most this many steps.
 # AVX2 can then sum about 64 inputs in 16 bits. The rows and columns that this makes coarser are
 # those without outliers, which had the least error.
@@ -85,8 +85,8 @@ class DynamicScheme:
         rank = len(layer.shape)
         if layer.tie not in self._filters:
             matrix = np.moveaxis(layer.array(), 1, -1).reshape(layer.shape[0], -1)
-            least = pair_scales(matrix)
-            self._filters[layer.tie] = quantize_channels(matrix, self._context.reach, least)
+            min_scales = pair_scales(matrix)
+            self._filters[layer.tie] = quantize_channels(matrix, self._context.reach, min_scales)
         weights = self._filters[layer.tie]
         x = editor.add("Transpose", layer.input, perm=(0, *range(2, rank), 1))
         rows = self._rows_of(editor, _taps_of(editor, layer, x) if rank == 3 else [x])
@@ -127,7 +127,7 @@ class DynamicScheme:
             norm = editor.reduce("ReduceL2", parts[0], [-1])
             wanted = add("Div", norm, np.float32(_ROW_STEPS * coarse_depth**0.5))
             scales = add("Max", scales, add("Min", wanted, add("Div", width, np.float32(127))))
-        return _quantize_rows(editor, parts, low, add("Max", scales, _LEAST_SCALE))
+        return _quantize_rows(editor, parts, low, add("Max", scales, _MIN_SCALE))
 
 
 def _taps_of(editor: Editor, layer: Layer, x: Value) -> list[Value]:

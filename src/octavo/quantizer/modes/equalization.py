@@ -28,8 +28,8 @@ _NORMALIZATIONS = {
 # A normalized value reaches about twice its deviation, so a shift counts for half a gain.
 _SHIFT_WEIGHT = 0.5
 # A channel's weights may grow to this many times the typical channel's.
-_MOST_GROWTH = 2
-_MOST_RATIO = 16
+_MAX_GROWTH = 2
+_MAX_RATIO = 16
 
 
 class _Normalization(NamedTuple):
@@ -46,7 +46,7 @@ def equalizing_factors(links: Links, readers: Sequence[Layer]) -> Array:
     if (spread := _normalized_spread(links, readers[0].input, len(heights))) is None:
         # Nothing is known of the input, so it takes half of the weights' excess.
         return 1 / np.sqrt(np.maximum(heights, 1))
-    return np.maximum(np.minimum(_relative(spread), _MOST_GROWTH / heights), 1)
+    return np.maximum(np.minimum(_relative(spread), _MAX_GROWTH / heights), 1)
 
 
 def _row_energies(weights: Array) -> Array:
@@ -59,7 +59,7 @@ def _row_energies(weights: Array) -> Array:
 def _relative(sizes: Array) -> Array:
     if not 0 < (typical := np.median(sizes)) < np.inf:
         return np.ones(len(sizes), np.float32)
-    return np.clip(sizes / typical, 1 / _MOST_RATIO, _MOST_RATIO).astype(np.float32)
+    return np.clip(sizes / typical, 1 / _MAX_RATIO, _MAX_RATIO).astype(np.float32)
 
 
 def _normalized_spread(links: Links, value: Value, channels: int) -> Array | None:

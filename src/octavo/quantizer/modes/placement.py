@@ -26,7 +26,7 @@ _AVERAGES = {"AveragePool", "GlobalAveragePool", *_RESIZES}
 # These are computed on the way from a sum to its quantized form.
 _ACTIVATIONS = ("Relu", "Clip", "LeakyRelu", "PRelu", "HardSwish", "Sigmoid", "Tanh")
 # A value may take the range of the one that it is picked from, if that is at most this much wider.
-_MOST_WIDENING = 1.5
+_MAX_WIDENING = 1.5
 
 
 class Placement:
@@ -105,7 +105,7 @@ def _narrows(links: Links, node: Node, widths: Mapping[Value, float]) -> bool:
     """Whether a node discards large values that something else needs, and so has a range for."""
     if node.op not in _DISCARDING or not _moves(node):
         return False
-    if widths.get(node.operands[0], 0) <= _MOST_WIDENING * widths.get(node.outputs[0], 0):
+    if widths.get(node.operands[0], 0) <= _MAX_WIDENING * widths.get(node.outputs[0], 0):
         return False
     source = node.operands[0]
     while len(links.readers[source]) == 1 and (mover := source.producer) and _moves(mover):

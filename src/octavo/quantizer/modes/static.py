@@ -41,7 +41,7 @@ _NARROWEST_GATED = 64
 # A bias is kept within this many steps, which leaves room in int32 for the products.
 _LARGEST_BIAS = 2**30
 # Even a channel of zeros has this scale, so that the product of two scales is a normal float.
-_LEAST_SCALE = 1e-30
+_MIN_SCALE = 1e-30
 
 
 @dataclass(frozen=True)
@@ -211,13 +211,13 @@ def _poorly_known(links: Links, rows: Mapping[Layer, int], samples: int) -> set[
     able = [
         layer for layer in rows if layer.kind == "matmul" or (layer.unfolds and layer.taps == 1)
     ]
-    lone = {layer for layer in able if rows[layer] <= samples}
+    single_row = {layer for layer in able if rows[layer] <= samples}
     gated = set()
-    for layer in lone:
+    for layer in single_row:
         if gate := links.only_reader(layer.output, "Sigmoid", "HardSigmoid"):
             readers = filter(None, links.readers[gate.outputs[0]])
             gated |= {node.outputs[0] for node in readers if node.op == "Mul"}
-    return lone | {x for x in able if x.input in gated and x.shape[0] >= _NARROWEST_GATED}
+    return single_row | {x for x in able if x.input in gated and x.shape[0] >= _NARROWEST_GATED}
 
 
 def _refinement_of(probe: Probe) -> str:
@@ -234,17 +234,19 @@ def _scaled(layer: Layer, weights: Array, factors: Array | None) -> Array:
 
 
 def _quantize_matrix(weights: Array, reach: int, coarse: bool) -> Channels:
-    least = np.maximum(pair_scales(weights), _LEAST_SCALE)
-    return quantize_channels(weights, *((reach // 2, 2 * least) if coarse else (reach, least)))
+    min_scales = np.maximum(pair_scales(weights), _MIN_SCALE)
+    return quantize_channels(
+        weights, *((reach // 2, 2 * min_scales) if coarse else (reach, min_scales))
+    )
 
 
 def _quantize_filters(layer: Layer, filters: Array, reach: int, grid: Grid) -> Channels:
     bias_steps = 0 if layer.bias is None else np.abs(layer.bias) / _LARGEST_BIAS
-    least = np.maximum(bias_steps, _LEAST_SCALE) / grid.scale
+    min_scales = np.maximum(bias_steps, _MIN_SCALE) / grid.scale
     # Runtimes widen the products of a depthwise convolution one by one.
     if not layer.is_depthwise:
-        least = np.maximum(least, pair_scales(filters))
-    nearest = quantize_channels(filters, reach, least)
+        min_scales = np.maximum(min_scales, pair_scales(filters))
+    nearest = quantize_channels(filters, reach, min_scales)
     return cancel_across_taps(filters, nearest) if layer.phases == 1 else nearest
 
 

@@ -31,9 +31,9 @@ from octavo.quantizer.running import Feeds, Runner, Tap
 
 # Every layer takes a run, so samples are traced only until the layers' results are about this many.
 _TRACED_ELEMENTS = 1 << 22
-_MOST_SAMPLES = 32
+_MAX_SAMPLES = 32
 # Beyond this many multiply-adds in all, layers with little effect are traced together.
-_TRACING_WORK, _FEWEST_RUNS = 4e11, 24
+_TRACING_WORK, _MIN_RUNS = 4e11, 24
 _NEGLIGIBLE = 1e-6
 _LARGEST_EFFECT = 1e6
 
@@ -149,9 +149,9 @@ class Tracer:
             self._samples, share = [next(split(first, ports, kept))], kept / rows
         else:
             samples = self._yardstick.samples
-            share = min(len(samples), _MOST_SAMPLES, _TRACED_ELEMENTS // whole)
+            share = min(len(samples), _MAX_SAMPLES, _TRACED_ELEMENTS // whole)
             self._samples = [samples[i * len(samples) // share] for i in range(share)]
-        self._runs = max(_FEWEST_RUNS, int(_TRACING_WORK / (share * self._yardstick.work)))
+        self._runs = max(_MIN_RUNS, int(_TRACING_WORK / (share * self._yardstick.work)))
 
     def _own_errors(
         self, quantized: Model, pairs: Collection[Counterpart], stack: ExitStack

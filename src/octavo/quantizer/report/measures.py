@@ -18,7 +18,7 @@ Sums = tuple[float, float]
 _WRONG: Sums = (math.inf, 0)
 _CHUNK_ELEMENTS = 1 << 17
 # A class that the float model gives any chance counts as having at least this one.
-_LEAST_CHANCE = 1e-12
+_MIN_PROBABILITY = 1e-12
 
 
 def ratio(total: float, count: float) -> float:
@@ -113,5 +113,5 @@ def _cosine_distances(actual: Array, expected: Array) -> Array:
 
 def _log_chances(rows: Array, are_probabilities: bool) -> Array:
     logits = np.log(rows.clip(0)) if are_probabilities else rows
-    logits = np.maximum(logits - logits.max(axis=1, keepdims=True), math.log(_LEAST_CHANCE))
+    logits = np.maximum(logits - logits.max(axis=1, keepdims=True), math.log(_MIN_PROBABILITY))
     return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))

@@ -22,7 +22,7 @@ class Yardstick:
     invented to time it on. `runner` has the model as it was read.
 
     `work` is the multiply-adds of a run on the first sample. If all the samples would take more
-    than `most_work`, fewer are used.
+    than `max_work`, fewer are used.
     """
 
     def __init__(
@@ -32,15 +32,15 @@ class Yardstick:
         samples: Sequence[Feeds],
         budget: Budget,
         stack: ExitStack,
-        most_work: float | None = None,
+        max_work: float | None = None,
     ) -> None:
         self._context = context
         self.notes: list[str] = []
         self.timed: Feeds | None = None
         self.seconds: float | None = None
         self.work = max(1, runner.work(samples[0])) if samples else 1
-        if most_work:
-            samples = spread(samples, max(_EXAMPLES, int(most_work // self.work)))
+        if max_work:
+            samples = spread(samples, max(_EXAMPLES, int(max_work // self.work)))
         self.samples = samples
         task = tracked(samples, len(samples), "Running the float model", context.progress)
         outputs = map(runner, task)

@@ -28,7 +28,7 @@ Types = tuple[tuple[Element, Shape], ...]
 # Shared plans outlive every tensor, so they keep no more working memory than this.
 _KEPT_BYTES = 1 << 20
 # A plan depends on its weights' values. Hashing more than this takes longer than planning again.
-_MOST_HASHED_ELEMENTS = 1 << 22
+_MAX_HASHED_ELEMENTS = 1 << 22
 
 
 class Plan(NamedTuple):
@@ -51,7 +51,7 @@ on_new_threads: list[Callable[[], None]] = []
 def set_num_threads(count: int) -> None:
     """Set how many threads the kernels of tensor operations use. Sessions have their own count."""
     global _threads
-    _threads = checked_integer(count, "the number of threads", least=1)
+    _threads = checked_integer(count, "the number of threads", min_value=1)
     for clear in on_new_threads:
         clear()
 
@@ -110,7 +110,7 @@ def _plan_cache(graph: Graph) -> PlanCache | None:
     except UnsupportedError:  # An attribute is not one of Python's own types.
         return None
     constants = {str(number): v for number, v in enumerate(encoder.values) if v.is_constant}
-    if sum(math.prod(value.shape) for value in constants.values()) > _MOST_HASHED_ELEMENTS:
+    if sum(math.prod(value.shape) for value in constants.values()) > _MAX_HASHED_ELEMENTS:
         return None
     arrays = {number: value.constant for number, value in constants.items()}
     identity = identity_of([description, list(arrays)], arrays, encoder.values)
@@ -135,7 +135,7 @@ def selected(program: Program, types: Types, kept_bytes: int | None = None) -> P
     assert variant.rest is None, "the output's shape must follow from the inputs' shapes"
     executor = variant.executor
     if kept_bytes is not None:
-        executor.most_kept = kept_bytes
+        executor.max_kept = kept_bytes
     shape = tuple(binding.outputs[0][0])
     return Plan(partial(executor.run, binding), partial(executor.launch, binding), shape)
 

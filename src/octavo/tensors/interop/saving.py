@@ -67,7 +67,7 @@ def load(path: FilePath) -> dict[str, Tensor]:
     label = "the file" if isinstance(path, bytes) else f'the file "{path}"'
     try:
         described = json.loads(container.metadata[_METADATA])
-        if checked_integer(described["version"], "the version", least=1) > VERSION:
+        if checked_integer(described["version"], "the version", min_value=1) > VERSION:
             raise UnsupportedError(
                 f"{label} has format version {described['version']}, but this Octavo reads up to "
                 f"{VERSION}; upgrade it"

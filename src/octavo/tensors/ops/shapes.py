@@ -217,7 +217,7 @@ def split(x: Tensor, sections: Any, axis: int = 0) -> list[Tensor]:
     length = x.shape[axis]
     if np.ndim(sections):
         edges = [0, *sections, length]
-    elif length % checked_integer(sections, "sections", least=1):
+    elif length % checked_integer(sections, "sections", min_value=1):
         raise InvalidValueError(f"an axis of length {length} has no {sections} equal parts")
     else:
         edges = [part * length // sections for part in range(sections + 1)]

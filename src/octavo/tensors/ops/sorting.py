@@ -50,7 +50,7 @@ def _length(x: Array, axis: int | None) -> int:
 def topk(x: Tensor, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Tensor, Tensor]:
     """Return the `k` largest or smallest elements along an axis, in order, and their positions."""
     axis = checked_axis(axis, x.ndim)
-    if checked_integer(k, "k", least=0) > x.shape[axis]:
+    if checked_integer(k, "k", min_value=0) > x.shape[axis]:
         raise InvalidValueError(f"k is {k}, but axis {axis} has only {x.shape[axis]} elements")
     one_scale = x._quantization is not None and x._quantization.axis is None
     keys = np.moveaxis(elements_of(x) if one_scale else values_of(x), axis, -1)

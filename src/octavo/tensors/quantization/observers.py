@@ -54,8 +54,8 @@ def _require_finite(scale: float) -> None:
 
 
 def _for_whole(x: Value, *, dtype: str, limits: Limits) -> list[Value]:
-    extent = untyped("octavo.ObserveRange", as_float32(x))
-    above, below = (untyped("Gather", extent, constant(np.int64(side))) for side in (0, 1))
+    observed = untyped("octavo.ObserveRange", as_float32(x))
+    above, below = (untyped("Gather", observed, constant(np.int64(side))) for side in (0, 1))
     return _with_zero_point(above, below, DTYPES[dtype], limits)
 
 

@@ -200,14 +200,14 @@ def weights_of(x: Tensor, *, at_once: bool = True) -> Weights | None:
     key = (start_address(data), data.shape, data.strides)
     if (weights := storage.prepacked.get(key)) is None:
         weights = Weights(x) if at_once or key in storage.prepacked else None
-        _make_room(storage, data.size if weights else 0)
+        _evict(storage, data.size if weights else 0)
         storage.prepacked[key] = weights
         if weights:  # They keep this array alive, and its identity is quicker to get than the key.
             storage.prepacked[id(data)] = weights
     return weights
 
 
-def _make_room(storage: Storage, size: int) -> None:
+def _evict(storage: Storage, size: int) -> None:
     """Drop the oldest views. A table that grows as `table[:n]` would otherwise keep each length."""
     if len(storage.prepacked) >= _VIEWS_KEPT:
         storage.prepacked = {}

@@ -90,7 +90,7 @@ def quantize_per_block(
     for a signed dtype, and with the best zero point for an unsigned one.
     """
     values, dtype = _real_values(x), quantized_dtype(dtype)
-    block_size = checked_integer(block_size, "block_size", least=1)
+    block_size = checked_integer(block_size, "block_size", min_value=1)
     axis = checked_axis(axis, values.ndim)
     if scales is not None:
         parameters = _checked(scales, zero_points, dtype, values.shape, axis, block_size)

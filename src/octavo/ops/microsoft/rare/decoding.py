@@ -38,7 +38,7 @@ def block_repeated_ngrams(input_ids: Value, scores: Value, *, ngram_size: int) -
     tokens = op.Gather(input_ids, op.Add(starts, ngram_size - 1), axis=1)
 
     def banned(prefix: Expr, latest: Expr, token: Expr, vocabulary: Expr) -> Expr:
-        """Give -1 for an n-gram that bans nothing."""
+        """Return -1 for an n-gram that bans nothing."""
         differs = apply("row_max", (~apply("equal", prefix, latest)).cast(np.uint8)) > 0
         return where(differs, -1, never_from_the_end(token, vocabulary))
 

@@ -26,7 +26,7 @@ from octavo.ops.core.table import Trait, operator
 from octavo.ops.core.windows import window_attributes, window_of
 from octavo.ops.onnx.math.matmul import centered, exact_product, require_bytes
 
-# Patches are copied out about this many elements at a time.
+# im2col copies about this many elements at a time.
 PATCH_ELEMENTS = 1 << 21
 
 

@@ -17,7 +17,7 @@ from octavo.ops.core.windows import per_axis
 from octavo.ops.onnx.tensor.gathering import check_index_dtype
 
 _TRANSFORMATIONS = ("half_pixel", "output_half_pixel")
-_MOST_SAMPLES = 1024
+_MAX_SAMPLES = 1024
 
 
 def images_of(x: Array, batch_indices: Array) -> Iterator[Array]:
@@ -40,8 +40,8 @@ def _roi_align_rule(
 ) -> TensorType:
     check_choice("mode", mode, ("avg", "max"))
     check_choice("the coordinates' mode", coordinate_transformation_mode, _TRANSFORMATIONS)
-    if not 0 <= sampling_ratio <= _MOST_SAMPLES:
-        raise InvalidValueError(f"sampling_ratio must be from 0 to {_MOST_SAMPLES}")
+    if not 0 <= sampling_ratio <= _MAX_SAMPLES:
+        raise InvalidValueError(f"sampling_ratio must be from 0 to {_MAX_SAMPLES}")
     check_index_dtype(batch_indices)
     for size in require_rank(x, 4, "X")[2:]:
         require_at_most(1, size, "the image is empty, so it cannot be sampled")

@@ -32,16 +32,16 @@ def _non_max_suppression(
             f"boxes and scores have shapes {list(boxes.shape)} and {list(scores.shape)}, "
             "but must be [images, boxes, 4] and [images, classes, boxes]"
         )
-    most = 0 if max_output_boxes_per_class is None else max_output_boxes_per_class.item()
+    max_boxes = 0 if max_output_boxes_per_class is None else max_output_boxes_per_class.item()
     overlap = 0 if iou_threshold is None else iou_threshold.item()
     if not 0 <= overlap <= 1:
         raise InvalidValueError(f"iou_threshold is {overlap}, but must be from 0 to 1")
-    if most <= 0 or not scores.size:
+    if max_boxes <= 0 or not scores.size:
         return np.empty((0, 3), np.int64)
     boxes, scores = widened(boxes), widened(scores)
     floor = None if score_threshold is None else np.array(score_threshold.item(), scores.dtype)
-    room = carrying_sizes([min(most, scores.shape[2])])
-    inputs = [boxes, scores, room, np.array(overlap, boxes.dtype), floor]
+    capacity = carrying_sizes([min(max_boxes, scores.shape[2])])
+    inputs = [boxes, scores, capacity, np.array(overlap, boxes.dtype), floor]
     kept, counts = run("octavo.SuppressBoxes", inputs, {"centered": center_point_box}, 2)
     kept = kept[..., : counts.max()]
     image, kind, rank = np.nonzero(np.arange(kept.shape[2]) < counts[..., None])
@@ -54,11 +54,11 @@ operator("NonMaxSuppression", WIDE_FLOATS, staged=_non_max_suppression)(
 
 
 def _suppress_rule(
-    boxes: Value, scores: Value, room: Value, *thresholds: Value | None, centered: int
+    boxes: Value, scores: Value, capacity: Value, *thresholds: Value | None, centered: int
 ) -> tuple[TensorType, TensorType]:
     images, classes, count = scores.shape
     require_shape(boxes, (images, count, 4), "boxes")
-    kept = TensorType(np.dtype(np.int32), (images, classes, room.shape[1]))
+    kept = TensorType(np.dtype(np.int32), (images, classes, capacity.shape[1]))
     return kept, TensorType(np.dtype(np.int64), (images, classes))
 
 
@@ -66,7 +66,7 @@ def _suppress_rule(
 def suppress_boxes(
     boxes: Array,
     scores: Array,
-    room: Array,
+    capacity: Array,
     iou_threshold: Array,
     score_threshold: Array | None = None,
     *,
@@ -74,28 +74,28 @@ def suppress_boxes(
 ) -> tuple[Array, Array]:
     """Return, for each image and class, the boxes that are kept and how many they are.
 
-    `room` carries how many there may be. Zeros fill the rest. A score of NaN ranks lowest.
+    `capacity` carries how many there may be. Zeros fill the rest. A score of NaN ranks lowest.
     """
     a, b = np.split(boxes.mT, 2, axis=1)
     ends = (a - b / 2, a + b / 2) if centered else (np.minimum(a, b), np.maximum(a, b))
-    corners, most = np.concatenate(ends, axis=1), room.shape[1]
-    kept, counts = np.zeros((*scores.shape[:2], most), "i4"), np.zeros(scores.shape[:2], "i8")
+    corners, max_boxes = np.concatenate(ends, axis=1), capacity.shape[1]
+    kept, counts = np.zeros((*scores.shape[:2], max_boxes), "i4"), np.zeros(scores.shape[:2], "i8")
     for image, kind in np.ndindex(scores.shape[:2]):
         row = scores[image, kind]
         order = np.arange(len(row))
         if score_threshold is not None:
             order = order[row > score_threshold]
         order = order[np.argsort(-row[order], kind="stable")]
-        found = list(_survivors(corners[image], order, most, iou_threshold))
+        found = list(_survivors(corners[image], order, max_boxes, iou_threshold))
         kept[image, kind, : len(found)], counts[image, kind] = found, len(found)
     return kept, counts
 
 
-def _survivors(corners: Array, order: Array, most: int, threshold: Any) -> Iterator[int]:
+def _survivors(corners: Array, order: Array, max_boxes: int, threshold: Any) -> Iterator[int]:
     """Yield the best box and drop those that overlap it too much, again and again."""
     boxes = corners[:, order]
     boxes = np.vstack([boxes, (boxes[2] - boxes[0]) * (boxes[3] - boxes[1])])
-    for _ in range(most):
+    for _ in range(max_boxes):
         if not order.size:
             return
         yield order[0]

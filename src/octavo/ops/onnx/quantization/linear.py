@@ -199,7 +199,7 @@ def dequantize_linear(
 
 
 @operator("octavo.ObserveRange", frozenset({"float32"}), rule=lambda x: TensorType(x.dtype, (2,)))
-def extent(x: Array) -> Array:
+def observe_range(x: Array) -> Array:
     """How far the values reach above zero and below it, ignoring NaN."""
     ends = [np.fmax.reduce(x, axis=None, initial=0), np.fmin.reduce(x, axis=None, initial=0)]
     return np.abs(np.array(ends, x.dtype))

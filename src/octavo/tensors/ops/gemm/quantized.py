@@ -25,7 +25,7 @@ from octavo.tensors.quantization.packed_weights import Weights, weights_of
 MAX_K = 1 << 15
 # An operand that must be packed or dequantized for one call goes in pieces of about this many
 # elements, which stay in cache, if it has several times as many.
-_PIECE, _FEWEST_PIECES = 1 << 19, 4
+_PIECE, _MIN_PIECES = 1 << 19, 4
 # A left operand with this many rows is a table. Fewer columns than these do not fill a panel.
 _TABLE_ROWS, _PANEL_COLUMNS = 1024, 16
 
@@ -113,7 +113,7 @@ def _product(
 
 
 def _is_large(x: Tensor) -> bool:
-    return x._quantization is not None and x._data.size >= _PIECE * _FEWEST_PIECES
+    return x._quantization is not None and x._data.size >= _PIECE * _MIN_PIECES
 
 
 def _joined(x: Tensor, axis: int, compute: Callable[[slice], Array]) -> Array:

@@ -11,14 +11,14 @@ from octavo.errors import InvalidValueError
 from octavo.tensors.ops.fused import CHANNELS_LAST
 
 
-def pair(given: Any, name: str, least: int = 1) -> tuple[int, ...]:
+def pair(given: Any, name: str, min_value: int = 1) -> tuple[int, ...]:
     """Return a size for each of two axes, from one number or two."""
-    if type(given) is int and least <= given < 2**63:
+    if type(given) is int and min_value <= given < 2**63:
         return given, given
     sizes = given if isinstance(given, list | tuple) else (given, given)
     if len(sizes) != 2:
         raise InvalidValueError(f"{name} is {list(sizes)}, but must be one number or two")
-    return checked_integer(sizes[0], name, least), checked_integer(sizes[1], name, least)
+    return checked_integer(sizes[0], name, min_value), checked_integer(sizes[1], name, min_value)
 
 
 def require_images(shape: Sequence[int], name: str = "the input") -> None:

@@ -35,7 +35,7 @@ def _pool(name: str, kernel: Shape, strides: Shape, **attributes: Any) -> Layer:
 def _window(
     name: str, kernel_size: Any, stride: Any, padding: Any, ceil_mode: bool, **attributes: Any
 ) -> Layer:
-    kernel, pads = pair(kernel_size, "kernel_size"), pair(padding, "padding", least=0)
+    kernel, pads = pair(kernel_size, "kernel_size"), pair(padding, "padding", min_value=0)
     if any(2 * width > size for width, size in zip(pads, kernel, strict=True)):
         raise InvalidValueError(f"padding {list(pads)} is more than half of kernel {list(kernel)}")
     strides = kernel if stride is None else pair(stride, "stride")

@@ -49,7 +49,7 @@ def _target(shape: Shape, size: Any, scale_factor: Any) -> tuple[Shape, Factors]
         factors = tuple(map(float, _for_each_axis(scale_factor, "scale_factor", len(shape) - 2)))
         size = [math.floor(n * factor) for n, factor in zip(shape[2:], factors, strict=True)]
     sizes = _for_each_axis(size, "size", len(shape) - 2)
-    return tuple([checked_integer(n, "the new size", least=1) for n in sizes]), factors
+    return tuple([checked_integer(n, "the new size", min_value=1) for n in sizes]), factors
 
 
 def _resize(x: Value, *, sizes: Shape, factors: Factors, **attributes: Any) -> Value:

@@ -27,7 +27,7 @@ def _applied(x: Value, *, order: Shape, **attributes: Any) -> Value:
 
 def _shuffled(name: str, x: Array, blocksize: int, mode: str) -> Array:
     source, order = laid_out(x)
-    blocksize = checked_integer(blocksize, "blocksize", least=1)
+    blocksize = checked_integer(blocksize, "blocksize", min_value=1)
     check_choice("mode", mode, ("DCR", "CRD"))
     shuffle = _shuffle_plan(name, x.itemsize, source.shape, order, blocksize, mode)
     return shuffle.run((source,), [np.empty(shuffle.shape, x.dtype)])[0]
@@ -66,7 +66,7 @@ def _interleaved(x: Value, *, groups: int, size: int, rank: int) -> Value:
 @layer()
 def channel_shuffle(x: Tensor, groups: int) -> Layer:
     """Interleave `groups` equal runs of the channels of `[N, C, ...]`."""
-    shape, groups = x._data.shape, checked_integer(groups, "groups", least=1)
+    shape, groups = x._data.shape, checked_integer(groups, "groups", min_value=1)
     if len(shape) < 3 or shape[1] % groups:
         raise InvalidValueError(f"{list(shape)} is not [N, C, ...] with {groups} equal groups of C")
     attributes = (("groups", groups), ("size", shape[1] // groups), ("rank", len(shape)))

@@ -27,12 +27,13 @@ from octavo.kernels.gemm.microkernels.avx2.segments import SegmentList
 from octavo.kernels.gemm.microkernels.int8 import Int8Microkernel, retyped
 from octavo.runtime.kernel import Regions
 
-# Beyond one outlier in this many activations, 16-bit products are quicker.
+# Beyond one outlier in this many activations, `widened` is quicker.
 _ACTIVATIONS_PER_OUTLIER = 24
-# An outlier is its row's sums, its quad of weights, which byte of that it is, and what it lost.
+# An outlier's record has the offsets of its row's accumulators and of its quad of weights, which
+# byte of the quad it meets, and the amount that was clipped off.
 _SUMS, _QUAD, _BYTE, _LOST, _OUTLIER_WORDS = range(5)
-# The most that a segment's bound may be, less a margin for rounding it in float32.
-_MOST_SUM = 32760.0
+# The largest bound that a segment may have, less a margin for rounding it in float32.
+_MAX_BOUND = 32760.0
 
 
 Matrices: TypeAlias = tuple[tuple[Access, Index], ...]
@@ -105,7 +106,7 @@ class Clipper:
             squares = (squares < 65535).select(squares, 2 * QUADS * 127**2)
             alone = squares.apply("sqrt") * self._bounds(stretch, NORMS_AT, F32, 2, Vec.at_least)
             joined = bound.value + alone
-            fits, joins = ((x > _MOST_SUM).bits().equals(0) for x in (alone, joined))
+            fits, joins = ((x > _MAX_BOUND).bits().equals(0) for x in (alone, joined))
             segments.add(stretch, fits.select(QUADS, longest), joins)
             bound.value = joins.select(joined, fits.select(alone, 0.0))
         return self._count.value <= self._rows * (self._pitch // _ACTIVATIONS_PER_OUTLIER)
@@ -145,8 +146,8 @@ class Clipper:
             block.scratch["clipped"][self._places.value] = mask << 32 | place
             self._places.value += b.index(mask.differs(0))
             self._count.value += mask.apply("ctpop")
-            size = abs((kept - centre).view(I8)) if shifted else kept.view(I8)
-            squares = b.target.pair_products(size.view(U8), size).view(U16)
+            magnitude = abs((kept - centre).view(I8)) if shifted else kept.view(I8)
+            squares = b.target.pair_products(magnitude.view(U8), magnitude).view(U16)
             for length, peak in zip(SEGMENT_LENGTHS, peaks, strict=True):
                 partners = squares.shuffle([lane ^ length for lane in range(LANES)])
                 squares = squares.apply("uadd.sat", partners)

@@ -52,7 +52,7 @@ def add_digit_products(
                 b.target.add_pair_products,
             )
             for parts, factor in zip(narrow, (1, 16), strict=True):
-                for total, part in zip(accumulators[group], parts, strict=True):
-                    total.value += b.target.pair_sums(
+                for accumulator, part in zip(accumulators[group], parts, strict=True):
+                    accumulator.value += b.target.pair_sums(
                         part.value, b.constant(factor, I16, 2 * LANES)
                     )

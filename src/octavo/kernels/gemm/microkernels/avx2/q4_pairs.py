@@ -43,5 +43,5 @@ class _PairsMultiplier(Q4Multiplier):
         narrow = [[b.variable(zeros) for _ in row] for row in accumulators]
         add = b.target.add_pair_products
         self.add_products(narrow, activations, first, plane, add, unrolled=is_whole)
-        for total, part in zip(chain(*accumulators), chain(*narrow), strict=True):
-            total.value += b.target.pair_sums(part.value, ones) << 4 * plane
+        for accumulator, part in zip(chain(*accumulators), chain(*narrow), strict=True):
+            accumulator.value += b.target.pair_sums(part.value, ones) << 4 * plane

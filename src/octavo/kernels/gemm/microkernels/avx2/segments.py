@@ -151,7 +151,9 @@ class Segments:
 
     def _end(self, accumulators: list[list[Variable]]) -> None:
         sums, ones = self.sums, self.block.b.constant(1, I16, 2 * LANES)
-        for row, (total,) in enumerate(accumulators):
+        for row, (accumulator,) in enumerate(accumulators):
             before = (Pointer.at(self.earlier.value, I32) + row * LANES).load(LANES)
-            (sums + row * LANES).store(before + self.block.b.target.pair_sums(total.value, ones))
+            (sums + row * LANES).store(
+                before + self.block.b.target.pair_sums(accumulator.value, ones)
+            )
         self.earlier.value = sums.address

@@ -26,7 +26,7 @@ from octavo.runtime.kernel import Regions
 class WidenedMicrokernel(Int8Microkernel):
     @classmethod
     def supports(cls, target: Target, problem: Problem) -> bool:
-        """It suits many rows that are short, or meet few columns, or are an image's colours."""
+        """It suits a large M with a short K, a small N, or an image's colours as channels."""
         colours = problem.image_channels is not None and problem.image_channels <= 4
         suits = (colours or problem.n <= 32 or problem.k <= 24) and problem.m >= 32
         return suits and target.has_pair_products and super().supports(target, problem)
