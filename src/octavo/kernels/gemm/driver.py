@@ -36,7 +36,7 @@ from octavo.runtime.staging import (
 _SHORTEST_PIECE = 32
 # A thread prefetches its next block if it has at least this many.
 
-_FEWEST_BLOCKS = 3
+_MIN_BLOCKS = 3
 
 
 @dataclass(frozen=True)
@@ -232,7 +232,7 @@ def _upcoming_bytes(source: Im2col, blocking: Blocking) -> Index:
     too far apart to fetch what lies between them."""
     if typical(source.bytes_per_row) > 2 * typical(source.k) * source.source.dtype.itemsize:
         return RunTimeSize(0)
-    is_long = min_size(1, blocking.blocks // (_FEWEST_BLOCKS * THREADS))
+    is_long = min_size(1, blocking.blocks // (_MIN_BLOCKS * THREADS))
     return always_at_run_time(is_long * blocking.block_rows * source.bytes_per_row)
 
 

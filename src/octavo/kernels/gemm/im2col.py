@@ -19,7 +19,7 @@ from octavo.jit.values import Index, Vec
 from octavo.kernels.access import Access
 from octavo.runtime.staging import always_at_run_time
 
-_MOST_UNROLLED = 9
+_MAX_UNROLLED = 9
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ class Window:
     def _pieces(self) -> Iterator[tuple[Index, Pointer]]:
         pieces = self._rows.pieces
         count = math.prod(pieces)
-        for number in range(count) if count <= _MOST_UNROLLED else self._b.range(count):
+        for number in range(count) if count <= _MAX_UNROLLED else self._b.range(count):
             yield number, self._first + offset(unravel(number, pieces), self._steps)
 
     def _is_whole(self) -> Vec | bool:
