@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 from support.command import octavo
-from support.decoders import CONTEXT, KINDS, Reference, byte_tokenizer, write_folder
+from support.decoders import CONTEXT, KINDS, Reference, byte_codec, byte_tokenizer, write_folder
 
 import octavo as oc
 from octavo import errors
@@ -70,7 +70,7 @@ def test_sequences_of_a_batch_end_one_by_one(folders, kind, steps):
 @pytest.mark.parametrize("kind", ["group query", "windowed", "spelled out"])
 def test_an_int8_cache_gives_nearly_the_same_logits(folders, kind):
     decoder = Decoder(folders(kind) / "model.onnx", {}, 1, int8_cache=True)
-    tokens, sequence = byte_tokenizer().encode(PROMPTS[1]).ids, decoder.start()
+    tokens, sequence = byte_codec().encode(PROMPTS[1]).ids, decoder.start()
     for length in (300, 301, 302, 320):
         got, want = (
             decoder.prefill(sequence, tokens[:length]),
@@ -107,7 +107,7 @@ def test_messages_go_through_the_chat_template(generator):
     text = "user: Why is snow white?<end>\nassistant: "
     expected = Reference("group query").greedy(text, 8)
     assert generator.generate(QUESTION, 8, **GREEDY) == expected
-    tokens = byte_tokenizer().encode(text).ids
+    tokens = byte_codec().encode(text).ids
     assert generator.generate([QUESTION, text, tokens], 8, **GREEDY) == [expected] * 3
 
 
@@ -120,7 +120,7 @@ def test_a_seed_repeats_a_run_whatever_came_before(generator):
 
 
 def test_the_model_ends_at_its_own_token(folder, steps):
-    tokens = byte_tokenizer().encode("Hi").ids
+    tokens = byte_codec().encode("Hi").ids
     likeliest = int(Reference("group query").logits(tokens).argmax())
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [likeliest]}))
     assert oc.TextGenerator(folder).generate("Hi", temperature=0) == ""

@@ -1,8 +1,9 @@
 """Streams of text, and chat templates."""
 
+import json
+
 import pytest
-from support.decoders import byte_tokenizer
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from support.decoders import byte_codec, byte_tokenizer, tokenizer_of
 
 from octavo.errors import InvalidModelError, InvalidValueError
 from octavo.generation.chat_template import ChatTemplate
@@ -17,9 +18,8 @@ def pieces(tokenizer, prompt, tokens, stops=()):
 
 
 def byte_pieces(text, stops=(), cut=None):
-    tokenizer = byte_tokenizer()
-    prompt, tokens = (tokenizer.encode(part).ids for part in ("日本", text))
-    return pieces(tokenizer, prompt, tokens[:cut], stops)
+    prompt, tokens = (byte_codec().encode(part).ids for part in ("日本", text))
+    return pieces(byte_tokenizer(), prompt, tokens[:cut], stops)
 
 
 def test_characters_are_never_split():
@@ -33,10 +33,19 @@ def test_text_is_held_back_while_it_may_be_a_stop_string():
 
 
 def test_a_word_keeps_the_space_that_starts_it():
-    tokenizer = Tokenizer(models.WordLevel({"▁a": 0, "▁b": 1, "c": 2}, "c"))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
-    tokenizer.add_special_tokens(["<s>"])
+    model = {"type": "WordLevel", "vocab": {"▁a": 0, "▁b": 1, "c": 2}, "unk_token": "c"}
+    splitter = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"}
+    tokenizer = tokenizer_of(model, splitter, "<s>")
     assert pieces(tokenizer, [0], [1, 2, 3, 0]) == [" b", "c", " a"]
+
+
+def test_a_prompt_is_neither_cut_nor_padded(tmp_path):
+    saved = json.loads(byte_tokenizer().to_str())
+    cut = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
+    pad = {"direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "!"}
+    saved |= {"truncation": cut, "padding": {"strategy": {"Fixed": 9}, **pad}}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(saved))
+    assert Vocabulary(tmp_path, SideFiles()).encode("abcd", {}) == [64, 65, 66, 67]
 
 
 def test_templates_have_the_dialect_of_transformers():

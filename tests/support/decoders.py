@@ -5,7 +5,7 @@ import json
 import numpy as np
 import onnx
 import onnxruntime
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer
 
 END, VOCABULARY, CONTEXT = 256, 257, 700
 TEMPLATE = """\
@@ -117,14 +117,26 @@ def decoder(kind):
     return model
 
 
+def tokenizer_of(model, splitter, special_token):
+    """It is made from JSON, which every version of `tokenizers` reads."""
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    added = {"id": len(model["vocab"]), "content": special_token, "special": True, **flags}
+    parts = {"model": model, "pre_tokenizer": splitter, "decoder": splitter}
+    return Tokenizer.from_str(json.dumps({"version": "1.0", "added_tokens": [added], **parts}))
+
+
 def byte_tokenizer():
     """Each byte is a token, so that a character may take several."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<end>"])
-    return tokenizer
+    alphabet = [*range(33, 127), *range(161, 173), *range(174, 324)]
+    model = {"type": "BPE", "vocab": {chr(x): i for i, x in enumerate(alphabet)}, "merges": []}
+    splitter = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    return tokenizer_of(model, splitter, "<end>")
+
+
+def byte_codec():
+    """What encodes and decodes, which from version 1 of `tokenizers` is a compiled tokenizer."""
+    tokenizer = byte_tokenizer()
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 def write_folder(folder, kind):
@@ -159,7 +171,7 @@ class Reference:
         return self._session.run(None, dict(zip(names, feeds, strict=False)))[0][0, -1]
 
     def greedy(self, text, count):
-        tokens = byte_tokenizer().encode(text).ids
+        tokens = byte_codec().encode(text).ids
         for _ in range(count):
             tokens.append(int(self.logits(tokens).argmax()))
-        return byte_tokenizer().decode(tokens[-count:])
+        return byte_codec().decode(tokens[-count:])

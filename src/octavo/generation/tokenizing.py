@@ -44,13 +44,11 @@ class Vocabulary:
                 "give the tokenizer as a file, a folder or a Hub name"
             )
         try:
-            self._tokenizer = Tokenizer.from_str(text)
+            self._tokenizer = _without_length_limits(Tokenizer.from_str(text))
         except Exception as error:  # The library has no class of its own.
             raise InvalidModelError(
                 f"the tokenizer is not a valid tokenizer.json: {error}"
             ) from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
         self._size = self._tokenizer.get_vocab_size()
 
         settings = self.files.settings("special_tokens_map.json")
@@ -117,6 +115,17 @@ class Vocabulary:
 
     def decode(self, tokens: list[int]) -> str:
         return self._tokenizer.decode(tokens, skip_special_tokens=True)
+
+
+def _without_length_limits(tokenizer: Any) -> Any:
+    """Return what encodes and decodes with no padding or truncation. From version 1 of `tokenizers`
+    that is a compiled tokenizer; `transformers` requires an earlier version."""
+    if hasattr(tokenizer, "compile"):
+        tokenizer.padding = tokenizer.truncation = None
+        return tokenizer.compile()
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
 
 
 def _default_template(entry: Any) -> str | None:
