@@ -159,13 +159,15 @@ class FloatWinograd(Kernel):
 
             with b.when(combine(count * tile.width).differs(0), rarely=True):
                 self._sum_plainly(b, pixels, listed, column, sums_of)
-            for place, span in tile.spans(b, self.columns, column, epilogue.lanes):
-                epilogue.finish(
-                    [0],
-                    listed,
-                    span,
-                    lambda i: (pixels[2 * i], (sums_of(i) + place).load(span.lanes)),
-                )
+            # On a dilated axis the last patches can lie wholly past the output's edge.
+            with b.when(listed > 0):
+                for place, span in tile.spans(b, self.columns, column, epilogue.lanes):
+                    epilogue.finish(
+                        [0],
+                        listed,
+                        span,
+                        lambda i: (pixels[2 * i], (sums_of(i) + place).load(span.lanes)),
+                    )
         epilogue.close()
 
     def _multiply_planes(
