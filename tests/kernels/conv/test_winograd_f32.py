@@ -61,3 +61,12 @@ def test_an_odd_input_reaches_only_its_own_windows_and_as_the_plain_sum_has_it(o
     assert 0.7 < is_ordinary.mean() < 1
     np.testing.assert_allclose(got[is_ordinary], wanted[is_ordinary], atol=2e-6)
     np.testing.assert_allclose(got, wanted, atol=1e-7 * abs(odd) if np.isfinite(odd) else 1)
+
+
+def test_a_block_of_patches_past_the_edge_writes_nothing():
+    """There is one row of output, and three of patches: one for each of three threads."""
+    rng, net = np.random.default_rng(2), Net()
+    x = net.input(normal(rng, 1, 64, 10, 4), "n _ a b")
+    y = net.Transpose(net.Conv(x, normal(rng, 32, 64, 4, 1), dilations=[3, 1]), perm=[0, 2, 3, 1])
+    assert uses_winograd(net, y)
+    check(net, y, "conv", on=[HOST], tolerance=1e-5)
