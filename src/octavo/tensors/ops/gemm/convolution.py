@@ -108,6 +108,15 @@ def scaled_images(
     return as_result(scaled_accumulators(total, multiplier, bias, output), output)
 
 
+def common_attributes(stride: Any, dilation: Any, groups: int) -> Attributes:
+    """Check the arguments that a convolution and a transposed one share."""
+    return (
+        ("strides", pair(stride, "stride")),
+        ("dilations", pair(dilation, "dilation")),
+        ("group", checked_integer(groups, "groups", 1)),
+    )
+
+
 def _check_convolution(
     x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> tuple[Tensor, Tensor, Tensor | None, Attributes]:
@@ -117,9 +126,7 @@ def _check_convolution(
     if isinstance(padding, str) and padding not in _AUTO_PADS:
         raise InvalidValueError(f'padding is "{padding}", but must be "same", "valid" or sizes')
     window = (
-        ("strides", pair(stride, "stride")),
-        ("dilations", pair(dilation, "dilation")),
-        ("group", checked_integer(groups, "groups", 1)),
+        *common_attributes(stride, dilation, groups),
         ("auto_pad", _AUTO_PADS[padding])
         if isinstance(padding, str)
         else ("pads", pair(padding, "padding", 0) * 2),

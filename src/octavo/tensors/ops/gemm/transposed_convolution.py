@@ -19,6 +19,7 @@ from octavo.tensors.ops.array_functions import in_common_dtype
 from octavo.tensors.ops.dispatch import Output, operation
 from octavo.tensors.ops.gemm.convolution import (
     centered_integers,
+    common_attributes,
     is_deep,
     run_convolution,
     scaled_images,
@@ -48,9 +49,7 @@ def _checked(
             "it must be [C, outputs / groups, height, width]"
         )
     window = (
-        ("strides", pair(stride, "stride")),
-        ("dilations", pair(dilation, "dilation")),
-        ("group", groups),
+        *common_attributes(stride, dilation, groups),
         ("pads", pair(padding, "padding", 0) * 2),
         ("output_padding", pair(output_padding, "output_padding", 0)),
     )
