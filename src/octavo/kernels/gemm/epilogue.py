@@ -56,8 +56,8 @@ class EpilogueEmitter:
         span: Span,
         result: Callable[[Vec], tuple[Index, Vec]],
     ) -> None:
-        """Finish a span of columns in `count` rows. `result` gives each one's row and
-        accumulators."""
+        """Finish a span of columns in `count` rows, which must be at least one. `result` gives each
+        one's row and accumulators."""
         b, evaluator, output = self._b, self._evaluator, self._epilogue.output
         together = self.lanes // span.lanes
         moving = {i: x for i, x in self._inputs.items() if not is_constant(x.strides[-2], 0)}
