@@ -54,7 +54,7 @@ tables: $(VENV)/.test
 	PYTHONPATH=tests $(BIN)/python -m support.tables
 	PYTHONPATH=tests $(BIN)/python -m support.stubs
 
-# Twelve real models, 3.5 GB in all. NAMES picks some; those that exist are kept.
+# Fourteen real models, 3.6 GB in all. NAMES picks some; those that exist are kept.
 models: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.make_models $(MODELS) $(NAMES)
 

@@ -11,6 +11,8 @@ Every model is either a published file or the work of ONNX Runtime's own tools.
     resnet50-qop      the same in QOperator form
     espcn-qdq         2x super-resolution net, seeded weights, static QDQ, s8 activations
     mobilenetv2-qdq   MobileNetV2 1.0, seeded weights, static QDQ
+    mobilenetv3-qdq   MobileNetV3 Large, static QDQ
+    efficientnet-qdq  EfficientNet-B0, static QDQ
     minilm-q4         all-MiniLM-L6-v2, 4-bit MatMulNBits
     bert-dynamic      BERT base, dynamic int8
     vit-qdq           ViT-B/16, static QDQ on MatMul, Conv and Gemm
@@ -30,9 +32,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.models.inputs import (
-    SEED,
-)
+from benchmarks.models.inputs import SEED
 from benchmarks.models.recipes import MODELS, Builder, run
 
 

@@ -3,7 +3,7 @@
 Both tools calibrate on 64 crops of eight photographs. Errors are relative RMS of the logits, on 32
 new crops of those and on 32 crops of eight other photographs, six of them grey. Speeds are against
 the float model in ONNX Runtime, on one image.
-This needs `timm` and `nncf` besides the `bench` extra.
+This needs `nncf` besides the `bench` extra.
 """
 
 import os
@@ -17,11 +17,13 @@ import onnx
 
 from benchmarks.arguments import parser_for
 from benchmarks.engines import Arrays, octavo, onnxruntime
+from benchmarks.models.export import export
 from benchmarks.models.inputs import other_photos, pixels
+from benchmarks.models.mobile import efficientnet_b0, mobilenetv3
 from benchmarks.quantization import race
 from octavo import quantize_model
 
-NETWORKS = ["mobilenetv3_large_100.ra_in1k", "efficientnet_b0.ra_in1k"]
+NETWORKS = {"mobilenetv3": mobilenetv3, "efficientnet-b0": efficientnet_b0}
 CALIBRATED, TESTED = 64, 32
 
 
@@ -32,13 +34,9 @@ def one_by_one(images: np.ndarray) -> list[Arrays]:
 def prepare(folder: Path, samples: list[Arrays]) -> None:
     """Write the float model and NNCF's."""
     import nncf
-    import timm
-
-    from benchmarks.models.export import export
 
     folder.mkdir(parents=True, exist_ok=True)
-    network = timm.create_model(folder.name, pretrained=True)
-    export(network, folder, samples[0], ["logits"], {}, dynamo=False)
+    export(NETWORKS[folder.name](), folder, samples[0], ["logits"], {}, dynamo=False)
     model = nncf.quantize(onnx.load(folder / "float.onnx"), nncf.Dataset(samples))
     onnx.save(model, folder / "nncf.onnx")
 
@@ -68,7 +66,7 @@ def compare(folder: Path, threads: int) -> None:
 
 
 def main() -> None:
-    parser = parser_for(__doc__, NETWORKS)
+    parser = parser_for(__doc__, list(NETWORKS))
     parser.add_argument("--only", choices=["prepare", "quantize", "compare"], help="do one step")
     args = parser.parse_args()
     samples = one_by_one(pixels(CALIBRATED, augment=True))

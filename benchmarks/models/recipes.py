@@ -36,6 +36,7 @@ from benchmarks.models.inputs import (
     text_feeds,
     token_ids,
 )
+from benchmarks.models.mobile import efficientnet_b0, mobilenetv3
 from benchmarks.models.quantize import (
     quantize_4bit,
     quantize_dynamic,
@@ -146,6 +147,16 @@ def mobilenetv2_qdq(out: Path) -> None:
     image_classifier(model, out, CENTRED)
 
 
+def mobilenetv3_qdq(out: Path) -> None:
+    """MobileNetV3 Large: hard-swish, squeeze-excite and 5x5 depthwise convolutions."""
+    image_classifier(mobilenetv3(), out)
+
+
+def efficientnet_qdq(out: Path) -> None:
+    """EfficientNet-B0: SiLU, and squeeze-excite in every block."""
+    image_classifier(efficientnet_b0(), out)
+
+
 def espcn_qdq(out: Path) -> None:
     """A 360p to 720p upscaler: SpaceToDepth, five 3x3 convolutions, DepthToSpace."""
     rng = np.random.default_rng(SEED)
@@ -252,6 +263,8 @@ MODELS: dict[str, Builder] = {
     "resnet50-qop": resnet50_qop,
     "espcn-qdq": espcn_qdq,
     "mobilenetv2-qdq": mobilenetv2_qdq,
+    "mobilenetv3-qdq": mobilenetv3_qdq,
+    "efficientnet-qdq": efficientnet_qdq,
     "minilm-q4": minilm_q4,
     "bert-dynamic": bert_dynamic,
     "vit-qdq": vit_qdq,
