@@ -9,6 +9,7 @@ from octavo.graph.dims import substitute, symbol
 from octavo.graph.nodes import TensorType, Value, constant, topological_order
 from octavo.ops.core.build import build, evaluate, sizes_array
 from octavo.ops.core.interpreter import compute_values, run_node
+from octavo.ops.core.table import lookup
 
 # ONNX Runtime has no kernels for these past opset 21.
 _OLDER_KERNELS = ("RoiAlign", "MaxRoiPool", "NegativeLogLikelihoodLoss")
@@ -142,6 +143,8 @@ def check(name, *inputs, outputs=1, tolerance=2e-5, expected=None, typed=True, *
     """Compare with `expected`, or else with ONNX Runtime. `typed` demands a symbolic expansion."""
     expected = expected or run_peer(name, inputs, attributes, outputs)
     runs = [evaluate(name, arrays_of(inputs), attributes, outputs)]
+    if prepared := lookup(name).prepared:
+        runs.append([prepared(lookup(name).defaults | attributes)(*arrays_of(inputs))])
     if typed:
         runs.append(run_symbolic(name, inputs, attributes, outputs))
     for results in runs:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from octavo.engine.staged import CompiledOperators
 from octavo.graph.appending import FIRST_CARRIED_IN, FIRST_CARRIED_OUT, appended_items
 from octavo.graph.nodes import Graph, Node
-from octavo.ops.core.interpreter import Body, run_prepared, with_bodies
+from octavo.ops.core.interpreter import Body, node_function, with_bodies
 from octavo.ops.onnx.control.sequences import as_sequence, of_one_dtype
 
 
@@ -26,11 +26,11 @@ def host_function(
     else:
         attributes = with_bodies(node.attributes, lambda x: prepare(x, repeats=node.op != "If"))
     parts = CompiledOperators(node.name, lambda x: prepare(x, repeats=True)) if staged else None
+    function = node_function(node, attributes, parts)
 
     def run(arrays: Sequence[Any]) -> list[Any]:
         given = iter(arrays)
-        inputs = [value and next(given) for value in node.inputs]
-        return run_prepared(node, attributes, inputs, parts)
+        return function([value and next(given) for value in node.inputs])
 
     return run
 

@@ -165,6 +165,8 @@ def _numbers(data: Any, guessed: Array, dtype: Element, label: str) -> Array:
 
 def _strings(array: Array, label: str) -> Array:
     texts = array.reshape(-1).tolist()
+    if {*map(type, texts)} == {str}:
+        return np.fromiter(texts, object, len(texts)).reshape(array.shape)
     if not all(isinstance(text, str | bytes) for text in texts):
         raise InvalidTypeError(f"{label} holds {array.dtype.name}, but the model takes strings")
     try:

@@ -105,21 +105,14 @@ def expand(node: Node) -> list[Value]:
 
 
 def evaluate(
-    name: str,
-    inputs: Sequence[Any],
-    attributes: Mapping[str, Any],
-    outputs: int = 1,
-    run: Evaluate | None = None,
+    name: str, inputs: Sequence[Any], attributes: Mapping[str, Any], outputs: int = 1
 ) -> list[Any]:
-    """Compute an operator's definition on arrays, or with `run`, its staged form if it has one."""
+    """Compute an operator's definition on arrays."""
     declared = lookup(name)
     attributes = _complete(declared, attributes, outputs)
-    present = [x for x in inputs if x is not None]
-    if present and isinstance(present[0], np.ndarray):
-        _check_dtype(declared, present[0].dtype)
-    if run and declared.staged:
-        return _listed(declared.staged(run, *inputs, **attributes), outputs)
+    _check_first_array(declared, inputs)
     if declared.form == "elementwise":
+        present = [x for x in inputs if x is not None]
         broadcast(*(x.shape for x in present))
         return expression.evaluate(_expressions(declared, inputs, attributes), present)
     token = _running.set(declared.form == "composite")
@@ -133,6 +126,26 @@ def evaluate(
     finally:
         _running.reset(token)
     return [np.asarray(x) if isinstance(x, np.generic) else x for x in results]
+
+
+def evaluator(
+    name: str, attributes: Mapping[str, Any], outputs: int, run: Evaluate | None
+) -> Callable[[Sequence[Any]], list[Any]]:
+    """Return `evaluate` for one node. With `run`, that is its staged or prepared form, if any."""
+    declared = lookup(name)
+    function: Callable[..., Any]
+    if run and declared.staged:
+        function = partial(declared.staged, run, **_complete(declared, attributes, outputs))
+    elif run and declared.prepared:
+        function = declared.prepared(_complete(declared, attributes, outputs))
+    else:
+        return lambda inputs: evaluate(name, inputs, attributes, outputs)
+
+    def evaluated(inputs: Sequence[Any]) -> list[Any]:
+        _check_first_array(declared, inputs)
+        return _listed(function(*inputs), outputs)
+
+    return evaluated
 
 
 def check_fits(dtype: Element, shape: Shape) -> None:
@@ -182,6 +195,14 @@ def _complete(declared: Operator, attributes: Mapping[str, Any], outputs: int) -
 def _check_dtype(declared: Operator, dtype: Element) -> None:
     if name_of(dtype) not in declared.accepts:
         raise InvalidTypeError(f"{declared.name} does not take {dtype}")
+
+
+def _check_first_array(declared: Operator, inputs: Sequence[Any]) -> None:
+    for data in inputs:
+        if isinstance(data, np.ndarray):
+            _check_dtype(declared, data.dtype)
+        if data is not None:
+            return
 
 
 def _expressions(

@@ -14,7 +14,7 @@ from octavo.errors import (
     TooLargeError,
 )
 from octavo.graph.nodes import Graph, Node, Value, topological_order
-from octavo.ops.core.build import check_fits, evaluate
+from octavo.ops.core.build import check_fits, evaluator
 from octavo.ops.core.staged import Evaluate
 from octavo.ops.core.table import lookup
 from octavo.runtime.cancelling import check_not_cancelled
@@ -56,26 +56,30 @@ def with_bodies(attributes: Mapping[str, Any], prepare: Callable[[Graph], Body])
 
 def run_node(node: Node, inputs: Sequence[Any]) -> list[Any]:
     attributes = with_bodies(node.attributes, lambda body: partial(interpret, body))
-    return run_prepared(node, attributes, inputs)
+    return node_function(node, attributes)(inputs)
 
 
-def run_prepared(
-    node: Node, attributes: Mapping[str, Any], inputs: Sequence[Any], run: Evaluate | None = None
-) -> list[Any]:
-    """Run a node whose bodies have been made functions. Until now nothing has said which of its
-    inputs are tensors, sequences, maps or empty optionals."""
-    check_not_cancelled()
+def node_function(node: Node, attributes: Mapping[str, Any], run: Evaluate | None = None) -> Body:
+    """Return a function that runs a node whose bodies have been made functions. Until it is called,
+    nothing has said which of the inputs are tensors, sequences, maps or empty optionals."""
     with blaming(node):
         kinds = lookup(node.op).input_kinds
-        for position, data in enumerate(inputs):
-            if not isinstance(data, kinds[min(position, len(kinds) - 1)]):
-                found = "empty" if data is None else f"a {type(data).__name__}"
-                raise InvalidTypeError(f"input {position} cannot be {found}")
-        results = evaluate(node.op, inputs, attributes, len(node.outputs), run)
-        for array in results:
-            if isinstance(array, np.ndarray) and array.base is not None:
-                check_fits(array.dtype, array.shape)
-        return results
+        evaluate = evaluator(node.op, attributes, len(node.outputs), run)
+
+    def function(inputs: Sequence[Any]) -> list[Any]:
+        check_not_cancelled()
+        with blaming(node):
+            for position, data in enumerate(inputs):
+                if not isinstance(data, kinds[min(position, len(kinds) - 1)]):
+                    found = "empty" if data is None else f"a {type(data).__name__}"
+                    raise InvalidTypeError(f"input {position} cannot be {found}")
+            results = evaluate(inputs)
+            for array in results:
+                if isinstance(array, np.ndarray) and array.base is not None:
+                    check_fits(array.dtype, array.shape)
+            return results
+
+    return function
 
 
 def fetch(known: Mapping[Value, Any], value: Value) -> Any:

@@ -29,10 +29,21 @@ _CLASSES = {
 _WORD = "[0-9A-Z_a-z]"
 _ESCAPE = r"\\x\{\w+\}|\\[pP]\{.*?\}|\\."
 _MEMBER = re.compile(rf"\[:\^?\w+:\]|{_ESCAPE}", re.DOTALL)
+_SET = rf"\[\^?+\]?+(?:{_MEMBER.pattern}|[^\]\\])*+\]"
 # A quotation, a set in brackets, an escape, or the anchor of the end.
-_PIECE = re.compile(
-    rf"\\Q.*?(?:\\E|\Z)|\[\^?\]?(?:{_MEMBER.pattern}|[^\]\\])*+\]|{_ESCAPE}|\$", re.DOTALL
-)
+_PIECE = re.compile(rf"\\Q.*?(?:\\E|\Z)|{_SET}|{_ESCAPE}|\$", re.DOTALL)
+_RUN = re.compile(rf"(?:{_SET}|\\[dswDSW]){{1,4}}\+", re.DOTALL)
+
+
+def is_literal(pattern: str) -> bool:
+    """Whether a pattern matches only its own text."""
+    return set(pattern).isdisjoint(r"\.+*?()|[]{}^$")
+
+
+def is_run(pattern: str) -> bool:
+    """Whether a pattern is a few classes of characters, of which the last repeats, as `\\w\\w+` is.
+    Its first match is then the longest, and is found without backtracking."""
+    return _RUN.fullmatch(pattern) is not None
 
 
 @lru_cache(maxsize=64)

@@ -57,6 +57,9 @@ class Operator:
     fusions have seen it; any other is expanded at once. `symbolic` computes the operator on object
     arrays of sizes; declare it as True if the definition can. An operator that is not `pure` is
     never folded into a constant. For `staged`, see the module of that name.
+
+    `prepared` is for a node that Python runs in a compiled model, as it does any node on strings.
+    Given the attributes once, it returns a function of arrays with the definition's results.
     """
 
     name: str
@@ -68,6 +71,7 @@ class Operator:
     pure: bool = True
     traits: Trait = Trait.NONE
     staged: Function | None = None
+    prepared: Callable[[Mapping[str, Any]], Function] | None = None
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:

@@ -1,12 +1,13 @@
 """The operators of `ai.onnx.ml` that look values up in a list of keys."""
 
-from collections.abc import Sequence
-from itertools import repeat
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from itertools import count, repeat
 from typing import Any
 
 import numpy as np
 
-from octavo.dtypes.elements import Array
+from octavo.dtypes.elements import Array, Element
 from octavo.errors import InvalidModelError, InvalidValueError
 from octavo.graph.expression import clip
 from octavo.graph.nodes import TensorType, Value
@@ -19,8 +20,23 @@ from octavo.ops.onnx.tensor.movement import reshaped
 # Integer keys that lie at least this close together are found in a table, without a search.
 _SLOTS_PER_KEY = 16
 
+OfArray = Callable[[Array], Array]
 
-@composite("ai.onnx.ml.LabelEncoder")
+
+def _labels(attributes: Mapping[str, Any]) -> tuple[Array, Array]:
+    """Return a LabelEncoder's keys, and their values followed by the default."""
+    forms = ("floats", "int64s", "strings", "tensor")
+    keys, values = (
+        one_given(role, *(attributes[f"{role}_{form}"] for form in forms))
+        for role in ("keys", "values")
+    )
+    if (tensor := attributes["default_tensor"]) is not None:
+        return _with_default(keys, values, tensor.item())
+    form = {"f": "float", "O": "string"}.get(values.dtype.kind, "int64")
+    return _with_default(keys, values, attributes[f"default_{form}"])
+
+
+@composite("ai.onnx.ml.LabelEncoder", prepared=lambda given: _translator(*_labels(given)))
 def label_encoder(
     X: Value,
     *,
@@ -37,16 +53,24 @@ def label_encoder(
     default_string: str = "_Unused",
     default_tensor: Array | None = None,
 ) -> Value:
-    keys = one_given("keys", keys_floats, keys_int64s, keys_strings, keys_tensor)
-    values = one_given("values", values_floats, values_int64s, values_strings, values_tensor)
-    defaults = {"f": default_float, "O": default_string}
-    default: Any = defaults.get(values.dtype.kind, default_int64)
-    if default_tensor is not None:
-        default = default_tensor.item()
-    return _translate(X, keys, values, default)
+    return _translate(X, *_labels(locals()))
 
 
-@composite("ai.onnx.ml.CategoryMapper")
+def _categories(attributes: Mapping[str, Any], of_strings: bool) -> tuple[Array, Array]:
+    """Return a CategoryMapper's keys, and their values followed by the default."""
+    numbers = np.array(attributes["cats_int64s"], np.int64)
+    names = np.array(attributes["cats_strings"], object)
+    if of_strings:
+        return _with_default(names, numbers, attributes["default_int64"])
+    return _with_default(numbers, names, attributes["default_string"])
+
+
+def _category_mapper(attributes: Mapping[str, Any]) -> OfArray:
+    by_kind = {strings: _translator(*_categories(attributes, strings)) for strings in (False, True)}
+    return lambda x: by_kind[x.dtype.hasobject](x)
+
+
+@composite("ai.onnx.ml.CategoryMapper", prepared=_category_mapper)
 def category_mapper(
     X: Value,
     *,
@@ -55,13 +79,23 @@ def category_mapper(
     default_int64: int = -1,
     default_string: str = "_Unused",
 ) -> Value:
-    numbers, names = np.array(cats_int64s, np.int64), np.array(cats_strings, object)
-    if X.dtype.hasobject:
-        return _translate(X, names, numbers, default_int64)
-    return _translate(X, numbers, names, default_string)
+    return _translate(X, *_categories(locals(), X.dtype.hasobject))
 
 
-@composite("ai.onnx.ml.OneHotEncoder")
+def _one_hot_encoder(attributes: Mapping[str, Any]) -> OfArray:
+    categories = one_given("cats", (), attributes["cats_int64s"], attributes["cats_strings"])
+    find = _finder(categories, must_find=not attributes["zeros"])
+
+    def encode(x: Array) -> Array:
+        found = find(x if x.dtype.hasobject else x.astype(np.int64)).reshape(-1)
+        y = np.zeros((x.size, len(categories)), np.float32)
+        y[np.arange(x.size), found] = found >= 0
+        return y.reshape(*x.shape, len(categories))
+
+    return encode
+
+
+@composite("ai.onnx.ml.OneHotEncoder", prepared=_one_hot_encoder)
 def one_hot_encoder(
     X: Value, *, cats_int64s: Sequence[int] = (), cats_strings: Sequence[str] = (), zeros: int = 1
 ) -> Value:
@@ -71,21 +105,52 @@ def one_hot_encoder(
     return cast_to(op.Equal(reshaped(found, (*X.shape, 1)), columns), np.float32)
 
 
-def _translate(x: Value, keys: Array, values: Array, default: Any) -> Value:
+def _with_default(keys: Array, values: Array, default: Any) -> tuple[Array, Array]:
     if len(keys) != len(values):
         raise InvalidModelError(f"there are {len(keys)} keys, but {len(values)} values")
-    return op.Gather(np.append(values, np.array(default, values.dtype)), _positions(x, keys))
+    return keys, np.append(values, np.array(default, values.dtype))
+
+
+def _translate(x: Value, keys: Array, values: Array) -> Value:
+    return op.Gather(values, _positions(x, keys))
+
+
+def _translator(keys: Array, values: Array) -> OfArray:
+    find = _finder(keys, must_find=False)
+    return lambda x: values[find(x), ...]
+
+
+def _common_dtype(x: Value | Array, keys: Array) -> Element:
+    if x.dtype.hasobject != keys.dtype.hasobject:
+        raise InvalidValueError(f"the input is {x.dtype}, but the keys are {keys.dtype}")
+    return np.promote_types(working_dtype(x.dtype), working_dtype(keys.dtype))
+
+
+def _ascending(keys: Array, dtype: Element) -> tuple[Array, Array]:
+    """Return the distinct keys, and the last position of each."""
+    distinct, from_end = np.unique(keys[::-1].astype(dtype), return_index=True)
+    return distinct, (len(keys) - 1 - from_end).astype(np.int32)
+
+
+def _finder(keys: Array, must_find: bool) -> OfArray:
+    """Return `_positions` for arrays, with the keys hashed or sorted only once."""
+    table = dict(zip(keys.tolist(), count(), strict=False)) if keys.dtype.hasobject else {}
+    ascending = cache(partial(_ascending, keys))
+
+    def find(x: Array) -> Array:
+        if not (dtype := _common_dtype(x, keys)).hasobject:
+            return find_numbers(x.astype(dtype), *ascending(dtype), must_find=must_find)
+        found = np.fromiter(map(table.get, x.ravel().tolist(), repeat(-1)), np.int32, x.size)
+        return _checked(x, found.reshape(x.shape), must_find)
+
+    return find
 
 
 def _positions(x: Value, keys: Array, must_find: bool = False) -> Value:
     """Return where each element last is among the keys, or else -1."""
-    if x.dtype.hasobject != keys.dtype.hasobject:
-        raise InvalidValueError(f"the input is {x.dtype}, but the keys are {keys.dtype}")
-    if keys.dtype.hasobject:
+    if (dtype := _common_dtype(x, keys)).hasobject:
         return call("octavo.FindStrings", x, keys, must_find=must_find)
-    dtype = np.promote_types(working_dtype(x.dtype), working_dtype(keys.dtype))
-    distinct, from_end = np.unique(keys[::-1].astype(dtype), return_index=True)
-    positions = (len(keys) - 1 - from_end).astype(np.int32)
+    distinct, positions = _ascending(keys, dtype)
     if dtype.kind == "i" and not must_find and len(keys) > 0:
         # With an end on either side for all the other numbers.
         low, high = int(distinct[0]) - 1, int(distinct[-1]) + 1
@@ -102,9 +167,7 @@ def _find_rule(x: Value, *tables: Value, must_find: bool) -> TensorType:
 
 @operator("octavo.FindStrings", rule=_find_rule)
 def find_strings(x: Array, keys: Array, *, must_find: bool) -> Array:
-    table = dict(zip(keys.tolist(), range(len(keys)), strict=True))
-    found = np.fromiter(map(table.get, x.flat, repeat(-1)), np.int32, x.size).reshape(x.shape)
-    return _checked(x, found, must_find)
+    return _finder(keys, must_find)(x)
 
 
 @operator("octavo.FindNumbers", rule=_find_rule)

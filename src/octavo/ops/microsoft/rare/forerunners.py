@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from octavo.dtypes.elements import Array
 from octavo.graph.assumptions import require_at_most
 from octavo.graph.dims import product
 from octavo.graph.nodes import Value
 from octavo.ops.core.axes import normalize_axis
-from octavo.ops.core.build import op
+from octavo.ops.core.build import evaluate, op
 from octavo.ops.core.operands import ARITHMETIC, check_choice, single_size
 from octavo.ops.core.shorthand import WIDE_FLOATS, along, move_axis, require_rank, scalar
 from octavo.ops.core.table import composite
@@ -46,7 +47,12 @@ def pad(data: Value, pads: Value, value: Value | None = None, *, mode: str = "co
     return op.Pad(data, amounts, value and scalar(value, "value"), mode=mode)
 
 
-@composite("com.microsoft.Range", ARITHMETIC)
+def _range_of_arrays(start: Array, limit: Array, delta: Array | None = None) -> Array:
+    step = np.ones((), start.dtype) if delta is None else delta
+    return evaluate("Range", [start, limit, step], {})[0]
+
+
+@composite("com.microsoft.Range", ARITHMETIC, prepared=lambda _: _range_of_arrays)
 def arange(start: Value, limit: Value, delta: Value | None = None) -> Value:
     step = scalar(delta, "delta") if delta else np.ones((), start.dtype)
     return op.Range(scalar(start, "start"), scalar(limit, "limit"), step)

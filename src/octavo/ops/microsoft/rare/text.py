@@ -1,7 +1,8 @@
 """The tokenizer and the hash that scikit-learn's text vectorizers are exported with."""
 
-from collections.abc import Iterator, Sequence
-from functools import reduce
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial, reduce
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,10 @@ from octavo.graph.assumptions import require_at_most
 from octavo.graph.expression import Expr, apply, evaluate, literal, operand
 from octavo.graph.nodes import TensorType, Value
 from octavo.ops.core.build import call, compute, op
-from octavo.ops.core.re2_patterns import compile_re2
+from octavo.ops.core.re2_patterns import compile_re2, is_literal, is_run
 from octavo.ops.core.table import composite, operator
 from octavo.ops.onnx.math.casting import cast_to
+from octavo.ops.onnx.rare.text import padded_rows
 
 _START_OF_TEXT, _END_OF_TEXT = "\x02", "\x03"
 # Unlike RE2, the engine backtracks, so some patterns would never finish.
@@ -44,17 +46,31 @@ def _split(pattern: Any, text: str) -> Iterator[str]:
     yield text[position:]
 
 
-def _tokens(text: str, separators: Sequence[str], tokenexp: str, shortest: int) -> list[str]:
+def _splitter(separator: str) -> Callable[[str], Iterable[str]]:
+    if separator and is_literal(separator):
+        return methodcaller("split", separator)
+    return partial(_split, compile_re2(separator, longest=True))
+
+
+def _tokenizer(
+    separators: Sequence[str], tokenexp: str, shortest: int
+) -> Callable[[str], list[str]]:
     if tokenexp == "." or list(separators) == [""]:
-        return list(text)
+        return list
+    if is_run(tokenexp) and shortest == 1:
+        return compile_re2(tokenexp).findall
     if tokenexp:
-        spans = _spans(compile_re2(tokenexp, longest=True), text, shortest)
-        return [text[start:end] for start, end in spans]
-    tokens = [text]
-    for separator in separators:
-        pattern = compile_re2(separator, longest=True)
-        tokens = [part for old in tokens for part in _split(pattern, old) if len(part) >= shortest]
-    return tokens
+        pattern = compile_re2(tokenexp, longest=True)
+        return lambda text: [text[start:end] for start, end in _spans(pattern, text, shortest)]
+    splitters = [*map(_splitter, separators)]
+
+    def separated(text: str) -> list[str]:
+        tokens = [text]
+        for split in splitters:
+            tokens = [part for old in tokens for part in split(old) if len(part) >= shortest]
+        return tokens
+
+    return separated
 
 
 @operator("com.microsoft.Tokenizer", frozenset({"object"}))
@@ -78,15 +94,12 @@ def tokenize(
     if not x.size:
         return x
     try:
-        rows = [_tokens(text, separators, tokenexp, mincharnum) for text in x.flat]
+        rows = [*map(_tokenizer(separators, tokenexp, mincharnum), x.ravel().tolist())]
     except TimeoutError:
         raise TooLargeError("a pattern takes too long to match; remove nested repetition") from None
     if mark and any(rows):
         rows = [[_START_OF_TEXT, *row, _END_OF_TEXT] for row in rows]
-    y = np.full((x.size, max(map(len, rows))), pad_value, object)
-    for padded, row in zip(y, rows, strict=True):
-        padded[: len(row)] = row
-    return y.reshape(*x.shape, y.shape[1])
+    return padded_rows(rows, x.shape, pad_value)
 
 
 def _rotated(x: Expr, bits: int) -> Expr:

@@ -111,8 +111,8 @@ def _window_rule(size: Value, *, output_datatype: int, **attributes: float) -> T
 def _cosine_window(size: Array, weights: Sequence[float], periodic: int, datatype: int) -> Array:
     dtype, length = _window_rule(constant(size), output_datatype=datatype).dtype, size.item()
     angles = np.arange(length) * (2 * np.pi) / (length if periodic else length - 1)
-    terms = [weight * np.cos(k * angles) for k, weight in enumerate(weights)]
-    return np.sum(terms, axis=0).astype(dtype)
+    terms = (weight * np.cos(k * angles) for k, weight in enumerate(weights[1:], 1))
+    return np.asarray(sum(terms, weights[0]), dtype)
 
 
 @operator("HannWindow", INTEGERS, rule=_window_rule)
@@ -166,9 +166,12 @@ def mel_weight_matrix(
     corners = (dft_length.item() + 1) * hertz // rate
     if corners[-2] >= bins or corners[-1] > bins:
         raise InvalidValueError(f"the upper edge, {edges[1]} Hz, is above half the sample rate")
-    left, center, right = corners[:-2], corners[1:-1], corners[2:]
-    row = np.arange(bins)[:, None]
-    slopes = np.where(
-        row < center, (row - left) / (center - left), (right - row) / (right - center)
-    )
-    return np.where(row == center, 1, np.fmax(slopes, 0)).astype(known.dtype)
+    # A row between two corners is on the rise of one filter and the fall of the one before.
+    rows = np.arange(int(corners[0]), int(corners[-1]))
+    after = corners.searchsorted(rows, "right")
+    low, high = corners[after - 1], corners[after]
+    matrix = np.zeros((bins, filters + 2), known.dtype)
+    matrix[rows, after] = (rows - low) / (high - low)
+    matrix[rows, after - 1] = (high - rows) / (high - low)
+    matrix[corners[1:-1].astype(np.intp), np.arange(1, filters + 1)] = 1
+    return matrix[:, 1:-1]

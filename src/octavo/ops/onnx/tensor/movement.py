@@ -5,6 +5,7 @@ Results may be views of the inputs.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from operator import index
 from typing import Any, NamedTuple
 
@@ -88,8 +89,9 @@ def _reshape_rule(data: Value, shape: Value, *, allowzero: int = 0) -> TensorTyp
 @operator("Reshape", rule=_reshape_rule, symbolic=True, traits=Trait.MOVEMENT | Trait.PERMUTATION)
 def reshape(data: Array, shape: Array, *, allowzero: int = 0) -> Array:
     sizes = shape.tolist() if shape.ndim == 1 and shape.dtype == np.int64 else []
-    if min(sizes, default=0) > 0 and product(sizes) == data.size:  # Opening a model does hundreds.
-        return data.reshape(sizes)
+    if sizes and min(sizes) >= -1 and 0 not in sizes:  # Opening a model does hundreds.
+        with suppress(ValueError):
+            return data.reshape(sizes)
     known = _reshape_rule(constant(data), constant(shape), allowzero=allowzero)
     return data.reshape(_concrete(known))
 

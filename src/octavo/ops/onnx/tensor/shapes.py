@@ -3,6 +3,7 @@
 from operator import index
 from typing import Any
 
+from octavo.dtypes.elements import Array
 from octavo.errors import InvalidIndexError
 from octavo.graph.assumptions import require_equal
 from octavo.graph.dims import product
@@ -29,11 +30,15 @@ def size_of(data: Value) -> Value:
     return as_value(product(data.shape))
 
 
-@composite("Flatten")
-def flatten(input: Value, *, axis: int = 1) -> Value:
+def _matrix_shape(input: Value | Array, axis: int) -> list[Any]:
     if not -input.ndim <= axis <= input.ndim:
         raise InvalidIndexError(f"axis {axis} is out of range for shape {list(input.shape)}")
-    return reshaped(input, [product(input.shape[:axis]), product(input.shape[axis:])])
+    return [product(input.shape[:axis]), product(input.shape[axis:])]
+
+
+@composite("Flatten", prepared=lambda given: lambda x: x.reshape(_matrix_shape(x, given["axis"])))
+def flatten(input: Value, *, axis: int = 1) -> Value:
+    return reshaped(input, _matrix_shape(input, axis))
 
 
 @composite("Squeeze")

@@ -21,7 +21,7 @@ from octavo.tensors.core.conversion import as_tensor
 from octavo.tensors.core.programs import Attributes, inverse, run
 from octavo.tensors.core.tensor import Tensor, elements_of, wrap
 from octavo.tensors.ops.array_functions import in_common_dtype
-from octavo.tensors.ops.dispatch import Output, operation
+from octavo.tensors.ops.dispatch import Function, Output, operation
 from octavo.tensors.ops.fused import (
     CHANNELS_LAST,
     Form,
@@ -164,14 +164,22 @@ def conv2d(
 ) -> Tensor:
     """Convolve `[N, C, H, W]` images with `[outputs, C / groups, height, width]` weights."""
     x, weight, bias, window = _check_convolution(x, weight, bias, stride, padding, dilation, groups)
-    return in_common_dtype(partial(_in_own_dtype, window), 3, x, weight, bias)
+    return in_one_dtype(partial(_plain_conv2d, window), x, weight, bias)
 
 
-def _in_own_dtype(window: Attributes, x: Array, weight: Array, bias: Array | None) -> Array:
-    dtype = np.result_type(*(array for array in (x, weight, bias) if array is not None))
-    x, weight = x.astype(dtype, copy=False), weight.astype(dtype, copy=False)
-    if dtype.kind == "f" or x.size * len(weight) < FLOAT_WORK or not weight.size:
-        return _convolve(window, x, weight, None if bias is None else bias.astype(dtype))
+def in_one_dtype(convolve: Function, *operands: Tensor | None) -> Tensor:
+    """Apply a function of arrays to the operands, each converted to the dtype of the result."""
+
+    def converted(*arrays: Array | None) -> Array:
+        dtype = np.result_type(*(array for array in arrays if array is not None))
+        return convolve(*(None if x is None else x.astype(dtype, copy=False) for x in arrays))
+
+    return in_common_dtype(converted, len(operands), *operands)
+
+
+def _plain_conv2d(window: Attributes, x: Array, weight: Array, bias: Array | None) -> Array:
+    if x.dtype.kind == "f" or x.size * len(weight) < FLOAT_WORK or not weight.size:
+        return _convolve(window, x, weight, bias)
     sums = in_floats(partial(_convolve, window), x, weight, weight[0].size)
     return sums if bias is None else sums + bias[:, None, None]
 

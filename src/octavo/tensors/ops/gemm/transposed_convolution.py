@@ -15,11 +15,11 @@ from octavo.ops.core.table import lookup
 from octavo.tensors.core.conversion import as_tensor
 from octavo.tensors.core.programs import Attributes
 from octavo.tensors.core.tensor import Tensor, wrap
-from octavo.tensors.ops.array_functions import in_common_dtype
 from octavo.tensors.ops.dispatch import Output, operation
 from octavo.tensors.ops.gemm.convolution import (
     centered_integers,
     common_attributes,
+    in_one_dtype,
     is_deep,
     run_convolution,
     scaled_images,
@@ -73,7 +73,7 @@ def _quantized(
     )
     channels, outputs, *kernel = weight._data.shape
     if is_deep(x, weight, channels // groups * math.prod(kernel), 1):
-        total = _in_own_dtype(window, centered_integers(x), centered_integers(weight), None)
+        total = _spread(window, centered_integers(x), centered_integers(weight), None)
         scales = np.tile(np.broadcast_to(weight._quantization.scales, outputs), groups)
         return scaled_images(total, x, scales, float_bias(bias), output)
     return run_convolution("ConvTranspose", window, x, weight, float_bias(bias), output)
@@ -94,14 +94,11 @@ def conv_transpose2d(
     x, weight, bias, window = _checked(
         x, weight, bias, stride, padding, output_padding, groups, dilation
     )
-    return in_common_dtype(partial(_in_own_dtype, window), 3, x, weight, bias)
+    return in_one_dtype(partial(_spread, window), x, weight, bias)
 
 
-def _in_own_dtype(window: Attributes, x: Array, weight: Array, bias: Array | None) -> Array:
-    dtype = np.result_type(*(array for array in (x, weight, bias) if array is not None))
-    x, weight = x.astype(dtype, copy=False), weight.astype(dtype, copy=False)
-    bias = None if bias is None else bias.astype(dtype, copy=False)
-    if dtype == np.float32 and x.size and weight.size:
+def _spread(window: Attributes, x: Array, weight: Array, bias: Array | None) -> Array:
+    if x.dtype == np.float32 and x.size and weight.size:
         return run_convolution("ConvTranspose", window, wrap(x), wrap(weight), bias, None)._data
     return _by_definition(x, weight, bias, **dict(window))
 
