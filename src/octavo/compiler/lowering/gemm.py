@@ -31,7 +31,7 @@ from octavo.runtime.kernel import Kernel
 
 # With fewer rows than this in each, separate GEMMs would spend their time reading weights.
 _MIN_ROWS = 32
-# With fewer columns than this, a GEMV's streams of weights would be too short to gain from.
+# With fewer columns than this, a GEMV would not repay the time to compile it.
 _MIN_STREAMED = 256
 
 

@@ -54,7 +54,7 @@ def blocking_for(
     # If those are too large to stay anyway, it takes half, up to 256 KB.
     shared, alone = (x // maximum(1, row_bytes) for x in (_SHARED_BYTES, _UNSHARED_BYTES))
     fitting = abbreviated(maximum(alone, shared - 2 * tile.width))
-    fitting = minimum(fitting, m) if tile.apart else fitting
+    fitting = minimum(fitting, m) if tile.height == 1 else fitting
     if tile.vectors > 1:
         # Wide accumulators would push few weights out of the first-level cache, where they could
         # stay.
@@ -63,12 +63,11 @@ def blocking_for(
     max_rows = maximum(2, minimum(_MAX_ROWS, fitting) // unit) * unit
     # With a short K a task takes a cache line of bytes, and with a long one it balances more
     # finely.
-    reach, step = tile.reach(n)
-    chunk = step * maximum(1, minimum(4 // tile.vectors, 1024 // maximum(1, k)))
-    chunks = abbreviated(ceil_div(planned(reach), chunk))
+    chunk = tile.width * maximum(1, minimum(4 // tile.vectors, 1024 // maximum(1, k)))
+    chunks = abbreviated(ceil_div(n, chunk))
     min_blocks = abbreviated(maximum(1, ceil_div(m, max_rows)))
     search = _Search(batch, m, min_blocks, columns, maximum(1, chunks))
-    is_short = tile.apart or (isinstance(m, int) and m <= 2 * tile.height)
+    is_short = tile.height == 1 or (isinstance(m, int) and m <= 2 * tile.height)
     # No more threads will come than the step has work for.
     work = abbreviated(batch * (m + 4)) * abbreviated(columns * k) // (40 * CYCLES_PER_THREAD)
     ways = 1 if is_short else search.best_ways(abbreviated(minimum(THREADS, maximum(1, work))))

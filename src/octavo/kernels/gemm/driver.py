@@ -35,7 +35,6 @@ from octavo.runtime.staging import (
 # A piece of a window that is shorter than this, in bytes, is not worth a loop of its own.
 _SHORTEST_PIECE = 32
 # A thread prefetches its next block if it has at least this many.
-
 _MIN_BLOCKS = 3
 
 
@@ -121,7 +120,7 @@ class Gemm(Kernel):
         epilogues = [EpilogueEmitter(b, section.epilogue) for section in self.sections]
         widths = [section.n for section in self.sections]
         packed, frontier = b.variable(-1), b.variable(0)
-        next_step = None if tile.apart else job.upcoming()
+        next_step = job.upcoming()
         for task in job.tasks():
             block = task // blocking.chunks
             *batch, number = unravel(block, (*self.batch, blocking.blocks))
@@ -142,21 +141,19 @@ class Gemm(Kernel):
                 multiply = core.bind(b)
                 part = task - block * blocking.chunks
                 start, stop = self._share(part, select_at_run_time(turn, widths))
-                address, size = frontier.value, b.index(0)
-                if next_step:
-                    position = task, part, b.index(turn)
-                    address, size = self._afterwards(position, microkernels, address, next_step)
-                    # A tile's prefetches can cover half as much as its weights.
-                    tiles = max_size(2, ceil_div(rows, tile.height))
-                    size = size.at_most(self._tile_bytes * tiles // 2)
-                step = tile.reach(n)[1]
-                for column in b.range(start, stop, step, nonempty=len(widths) == 1):
+                position = task, part, b.index(turn)
+                address, size = self._afterwards(position, microkernels, frontier.value, next_step)
+                # A tile's prefetches can cover half as much as its weights.
+                size = size.at_most(
+                    self._tile_bytes * max_size(2, ceil_div(rows, tile.height)) // 2
+                )
+                for column in b.range(start, stop, tile.width, nonempty=len(widths) == 1):
                     lines = b.variable(0)
                     for i in _on_turn(b, turn, len(epilogues)):
                         lines.value = self._lines(
                             b, epilogues[i], widths[i], batch, first_row, column
                         )
-                    is_last = b.index(column + step) >= stop
+                    is_last = b.index(column + tile.width) >= stop
                     multiply(column, lines.value, address, is_last.select(size, 0))
                     for i in _on_turn(b, turn, len(epilogues)):
                         for place, span in tile.spans(b, widths[i], column, epilogues[i].lanes):
@@ -204,12 +201,11 @@ class Gemm(Kernel):
     def _share(self, part: Vec, n: Index) -> tuple[Vec, Vec]:
         """Return the columns that a task's tiles start between, in a section whose chunks the tasks
         share evenly."""
-        reach, chunk = self.tile.reach(n)[0], self.blocking.chunk_columns
-        first, stop = part, part + 1
+        first, stop, chunk = part, part + 1, self.blocking.chunk_columns
         if len(self.sections) > 1:
-            own = ceil_div(reach, chunk)
+            own = ceil_div(n, chunk)
             first, stop = (end * own // self.blocking.chunks for end in (first, stop))
-        return first * chunk, min_size(stop * chunk, reach)
+        return first * chunk, min_size(stop * chunk, n)
 
     def _lines(
         self,
@@ -221,9 +217,7 @@ class Gemm(Kernel):
         column: Index,
     ) -> Vec:
         """List the cache lines that the epilogue will touch, for the microkernel to prefetch."""
-        width = LANES if self.tile.apart else self.tile.width
-        starts = self.tile.starts(column, n)[:: width // LANES]
-        lines = (line for start in starts for line in epilogue.lines(batch, row, start, width))
+        lines = epilogue.lines(batch, row, column, self.tile.width)
         return list_lines(b, lines, epilogue.starts_line(column) | (self.tile.vectors > 1))
 
 

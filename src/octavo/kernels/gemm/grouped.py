@@ -186,14 +186,15 @@ class GroupedGemm(Kernel):
         sizes = self._sorted(job, rows), self.compiled_n, (b.index(0), rows)
         multiply = MultiplyPanels.of(microkernel, tile, *sizes, _shared(job)).bind(b)
         no_lines = list_lines(b, (), rows > 0)
-        (reach, step), whole = tile.reach(self.n), is_constant(self.n % LANES, 0)
-        first, stop = (end * ceil_div(reach, step) // self._chunks for end in (part, part + 1))
+        step, whole = tile.width, is_constant(self.n % LANES, 0)
+        first, stop = (end * ceil_div(self.n, step) // self._chunks for end in (part, part + 1))
         for column in b.range(first * step, stop * step, step):
             multiply(column, no_lines, 0, 0)
             for row in b.range(rows, nonempty=True):
                 sums = job.scratch["accumulators"] + row * tile.width
                 output = self._row(self.output, order[row])
-                for vector, start in enumerate(tile.starts(column, self.n)):
+                for vector in range(tile.vectors):
+                    start = column + vector * LANES
                     with b.when(b.index(start) < self.n):
                         count = None if whole else min_size(b.index(self.n - start), LANES)
                         (output + start).store((sums + vector * LANES).load(LANES), count)

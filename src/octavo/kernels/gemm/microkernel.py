@@ -27,7 +27,6 @@ from octavo.runtime.staging import RunTimeSize, multiple_at_run_time
 # For each row of a tile, a vector of accumulators for each panel.
 Accumulators: TypeAlias = Sequence[Sequence[Variable]]
 
-_LEAD_BYTES = 1024
 # Each row of a tile takes a scalar register for its address.
 _TALLEST = 8
 
@@ -72,8 +71,6 @@ class Tile:
     vectors: int
     # Whether to do with fewer heights, which is quicker to compile and costs little on many rows.
     coarse: bool = False
-    # Whether each vector's panel is from its own part of the columns, rather than the next panel.
-    apart: bool = False
 
     @classmethod
     def fitting(cls, target: Target, n: Index) -> Tile:
@@ -92,30 +89,12 @@ class Tile:
         is_whole = isinstance(n, int) and self.vectors in (2, 4) and n % self.width == 0
         return multiple_at_run_time(n, self.width if is_whole else LANES)
 
-    def reach(self, n: Index) -> tuple[Index, int]:
-        """Return how many of the columns a tile may start in, and the step from one to the next."""
-        if self.apart:
-            return ceil_div(n, self.width) * LANES, LANES
-        return n, self.width
-
-    def starts(self, column: Index, n: Index) -> list[Index]:
-        """Return the first column of each vector."""
-        gap = self.reach(n)[0] if self.apart else LANES
-        return [column, *(column + gap * i for i in range(1, self.vectors))]
-
     def spans(
         self, b: Builder, n: Index, column: Index, together: int
     ) -> Iterator[tuple[Index, Span]]:
         """Cover the real columns, giving each span's place in the tile too. Several spans will
         make up `together` lanes."""
         width = self.width
-        if self.apart:
-            for place in b.range(0, width, LANES):
-                start = column + place // LANES * self.reach(n)[0]
-                with b.when(b.index(start) < n):
-                    end = min_size(start + LANES, n)
-                    yield from ((place, span) for span in b.spans(end, start, total=n))
-            return
         lanes = LANES if together % width else width
         if lanes == width and is_constant(n % lanes, 0):
             yield 0, Span(column, lanes, None)
@@ -185,8 +164,8 @@ class Block:
     def panel_numbers(self, column: Index) -> list[Index]:
         """The panels of a tile. Past the last one it repeats, and those results are not used."""
         last = ceil_div(self.n, LANES) - 1
-        first, *others = (self.b.index(x // LANES) for x in self.tile.starts(column, self.n))
-        return [first, *(number.at_most(last) for number in others)]
+        first = self.b.index(column // LANES)
+        return [first, *((first + i).at_most(last) for i in range(1, self.tile.vectors))]
 
     def accumulators(self, top: Index) -> Pointer:
         """Where the accumulators wait for the epilogue, from row `top` on."""
@@ -228,8 +207,9 @@ class Microkernel(ABC):
     @classmethod
     def gemv_tile(cls) -> Tile | None:
         """The tile for a single row, if there is one. Its time goes into reading the weights, and
-        a core reads two streams that lie far apart quicker than it reads one. More gain nothing."""
-        return Tile(height=1, vectors=2, apart=True)
+        the prefetcher runs one tile ahead, which for a usual K is the 8 KB or so that memory's
+        latency asks for."""
+        return Tile(height=1, vectors=2)
 
     def compiled_n(self, n: Index) -> Index:
         """Return N as `multiplier` gets it. Most need only the number of panels, at run time."""
@@ -313,30 +293,19 @@ class Prefetcher:
     not."""
 
     def __init__(
-        self,
-        block: Block,
-        panels: Sequence[Pointer],
-        size: Index,
-        bytes_per_step: int,
-        *,
-        in_order: bool = True,
+        self, block: Block, panels: Sequence[Pointer], size: Index, bytes_per_step: int
     ) -> None:
-        """Panels that lie apart have one row, so if they are read `in_order` a short lead will
-        do."""
-        lead = min_size(size, _LEAD_BYTES) if block.tile.apart and in_order else size
-        streams = [x.view(U8) + lead for x in (panels if block.tile.apart else panels[-1:])]
-        self._bytes = bytes_per_step * block.tile.vectors // len(streams)
-        addresses, total, shares = (
-            [x.address for x in streams],
-            block.b.index(self._bytes),
-            block.b.index(ceil_div(block.rows, block.tile.height)),
-        )
-        if block.upcoming and not block.tile.apart:
-            address, wanted = block.upcoming
-            addresses = [(wanted > 0).select(address, addresses[0])]
+        b, tile = block.b, block.tile
+        self._bytes = bytes_per_step * tile.vectors
+        address, total = (panels[-1].view(U8) + size).address, b.index(self._bytes)
+        if block.upcoming:
+            other, wanted = block.upcoming
+            address = (wanted > 0).select(other, address)
             total = (wanted > 0).select(wanted * bytes_per_step // max_size(1, size), total)
-        self._pace = total // shares + 1
-        self._streams = [block.b.variable(address) for address in addresses]
+        self._pace = total // ceil_div(block.rows, tile.height) + 1
+        self._next = b.variable(address)
+        # A GEMV has nothing else to keep in the first-level cache.
+        self._level = 1 if tile.height == 1 else 2
 
     def step(self, height: int, steps: int = 1) -> None:
         self.stepper(height, steps)()
@@ -348,9 +317,9 @@ class Prefetcher:
         stride = ceil_div(self._pace * steps, count)
 
         def step() -> None:
-            for stream in self._streams * count:
-                Pointer.at(stream.value, U8).prefetch()
-                stream.value += stride
+            for _ in range(count):
+                Pointer.at(self._next.value, U8).prefetch(level=self._level)
+                self._next.value += stride
 
         return step
 

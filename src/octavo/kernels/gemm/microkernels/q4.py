@@ -154,8 +154,8 @@ class Q4Multiplier(ABC):
         self._microkernel, self.block, layout = microkernel, block, microkernel.blocks
         self._segment = min(layout.block, _SEGMENT)
         self._panels = microkernel.packed_panels(block, column)
-        firsts = [panel.first for panel in self._panels]  # A panel's scales come after its weights.
-        prefetcher = Prefetcher(block, firsts, layout.panel_bytes, 80, in_order=False)
+        firsts = [panel.first for panel in self._panels]
+        prefetcher = Prefetcher(block, firsts, layout.panel_bytes, 80)
         steps = self._segment // 8
         self._prefetch = {x: prefetcher.stepper(x, steps) for x in block.tile.heights}
         b, k = block.b, layout.blocks * layout.block

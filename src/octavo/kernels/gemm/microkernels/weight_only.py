@@ -35,7 +35,7 @@ class WeightOnlyMicrokernel(BlockedMicrokernel, FloatMicrokernel):
         """Loop over the rows of weights, giving each one's number and its part of each panel."""
         b, layout = block.b, self.blocks
         per_word, mask = 32 // layout.bits, 2**layout.bits - 1
-        ahead = block.tile.reach(block.n)[1] // LANES * layout.panel_bytes
+        ahead = block.tile.vectors * layout.panel_bytes
         whole, rest = divmod(layout.depth, layout.block)
         for first, stop, length in ((0, whole, layout.block), (whole, whole + bool(rest), rest)):
             for number in b.range(first, stop):
