@@ -3,6 +3,7 @@
 import json
 import shutil
 from functools import cache, partial
+from itertools import islice
 
 import numpy as np
 import onnx
@@ -44,7 +45,13 @@ def steps(monkeypatch):
         shapes.append(np.shape(tokens))
         return extend(self, batch, tokens)
 
+    def recording_step(self, *arguments, repeat=Decoder._steps):
+        for logits in repeat(self, *arguments):
+            shapes.append((1, 1))
+            yield logits
+
     monkeypatch.setattr(Decoder, "extend", recording)
+    monkeypatch.setattr(Decoder, "_steps", recording_step)
     return shapes
 
 
@@ -83,6 +90,15 @@ def test_an_int8_cache_gives_nearly_the_same_logits(folders, kind):
     ]
     plan = decoder._program.variants[0].executor.plan
     assert len(plan.caches) == 4
+
+
+@pytest.mark.parametrize("kind", ["group query", "spelled out"])
+def test_an_answer_outgrows_the_capacity_of_its_cache(folders, kind, monkeypatch):
+    monkeypatch.setattr("octavo.generation.generator._MAX_RESERVED_TOKENS", 5)
+    runs, extend = [], Decoder.extend
+    monkeypatch.setattr(Decoder, "extend", lambda *x: runs.append(1) or extend(*x))
+    text = oc.TextGenerator(folders(kind)).generate("Hi", 90, **GREEDY)
+    assert text == Reference(kind).greedy("Hi", 90) and len(runs) <= 5
 
 
 def test_a_later_turn_reads_only_what_is_new(generator, folders, steps):
@@ -158,9 +174,12 @@ def test_bad_arguments(generator, prompt, options, message):
 
 
 def test_a_closed_generator_says_so(generator):
+    stream = generator.stream("Hi", 200, **GREEDY)
+    assert len(list(islice(stream, 5))) == 5
     generator.close()
-    with pytest.raises(errors.ClosedError):
-        generator.generate("Hi")
+    for use in (partial(generator.generate, "Hi"), partial(list, stream)):
+        with pytest.raises(errors.ClosedError):
+            use()
 
 
 def test_files_may_be_apart_or_packed(folder, generator, tmp_path):

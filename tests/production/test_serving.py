@@ -152,7 +152,7 @@ def test_ctrl_c_ends_a_long_run_and_the_session_still_works(tmp_path):
         from octavo.runtime.executor import Executor
         signal.signal(signal.SIGINT, signal.default_int_handler)
         session = octavo.InferenceSession(sys.argv[1], threads=2)
-        calls, call = [], Executor._call_native
+        calls, call = [], Executor.call_native
 
         def announced(self, *arguments):
             calls.append(arguments)
@@ -160,11 +160,11 @@ def test_ctrl_c_ends_a_long_run_and_the_session_still_works(tmp_path):
                 print("running", flush=True)
             return call(self, *arguments)
 
-        Executor._call_native = announced
+        Executor.call_native = announced
         try:
             session.run(None, {"x0": np.ones((8192, 1024), "f")})
         except KeyboardInterrupt:
-            Executor._call_native, x = call, np.arange(1024, dtype="f")[None]
+            Executor.call_native, x = call, np.arange(1024, dtype="f")[None]
             print(len(calls) < 500, np.array_equal(session.run(None, {"x0": x})[0], x))
     """
     process = processes.start(script, tmp_path / "long.onnx")

@@ -1,11 +1,14 @@
 """A cache that is fed back grows in place, yet no token that was ever returned changes."""
 
+import weakref
 from itertools import pairwise
 
 import numpy as np
 import pytest
 from support.nets import Net, normal
 
+from octavo.errors import ClosedError
+from octavo.runtime.executor import Executor
 from octavo.runtime.kv_cache import reserving_rows
 
 
@@ -90,3 +93,34 @@ def test_several_caches_of_which_some_are_replaced(batch):
     assert all(map(np.shares_memory, pasts, feeds[1:])) == bool(batch)
     with pytest.raises(ValueError, match="WRITEABLE"):
         pasts[0].flags.writeable = True
+
+
+def test_a_kept_step_takes_only_what_an_ordinary_run_would(monkeypatch):
+    rng, launches, launch = np.random.default_rng(3), [], Executor.launch
+    monkeypatch.setattr(Executor, "launch", lambda *x: launches.append(launch(*x)))
+    net, outputs = several_caches(rng, 2)
+    program, pasts = net.program(*outputs), net.feeds[1:]
+    for step in range(60):
+        new = normal(rng, 2, 2, 1, 8)[..., ::2]
+        if step % 10 == 9:
+            wrong = [None, new.tolist(), new.astype(float), new[0], new[:1], new[..., :3]]
+            assert program.run_if_planned([wrong[step // 10], *pasts]) is None
+        results = program.run([new, *pasts])
+        for got, want in zip(results, net.unfused(outputs, [new, *pasts]), strict=True):
+            np.testing.assert_array_equal(got, want, strict=True)
+        pasts = [results[0], *results[2:]]
+    assert len(launches) == 2 + 6
+
+
+def test_a_kept_step_can_be_cancelled_and_does_not_keep_its_program():
+    net, outputs = several_caches(np.random.default_rng(4), 2)
+    program, feeds = net.program(*outputs), net.feeds
+    for step in range(9):
+        if step == 4:
+            with pytest.raises(ClosedError, match="cancelled"):
+                program.run(feeds, cancel=np.int64([1]))
+        first, _, *others = program.run(feeds)
+        feeds = [feeds[0], first, *others]
+    executor = weakref.ref(program.decoding)
+    del program
+    assert executor() is None

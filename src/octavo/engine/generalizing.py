@@ -8,7 +8,7 @@ from collections.abc import Callable
 from octavo.engine.plan_cache import Types
 from octavo.graph.dims import Dim, Size, symbol
 from octavo.graph.nodes import TensorType
-from octavo.runtime.kv_cache import ROWS_AXIS
+from octavo.runtime.plan import ROWS_AXIS
 
 
 def with_names_parted(exact: Types, hints: Types) -> Types | None:

@@ -76,6 +76,8 @@ class Program:
         self.hints = input_types or [None] * len(graph.inputs)
         # The signature and the scalars of the latest inputs, with their plan and its binding.
         self._latest: tuple[Any, Any, Any, Any] = (None, (), None, None)
+        # The latest plan with KV caches that has run as a whole, and may have a next step ready.
+        self.decoding: KVCacheExecutor | None = None
         self._all_arrays = [np.ndarray] * len(graph.inputs)
         if input_types is not None and all(input_types) and constants is None:
             self._compile_before_running(input_types)
@@ -106,6 +108,8 @@ class Program:
         A plan takes only the dtypes and ranks that it was made for, and the sizes that the hints
         fix. So if those inputs were valid, these are too.
         """
+        if self.decoding and (outputs := self.decoding.run_if_next(inputs)):
+            return outputs
         try:
             signature = [*map(_signature_of, inputs)]
         except AttributeError:
@@ -123,6 +127,8 @@ class Program:
             else:
                 return None
             self._latest = signature, variant.scalars_of(inputs), variant, binding
+            if variant.rest is None and isinstance(variant.executor, KVCacheExecutor):
+                self.decoding = variant.executor
         if variant.rest is None:
             return variant.executor.run(binding, inputs)
         return self._stages(inputs, None, is_body=is_body)

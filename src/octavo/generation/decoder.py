@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,8 @@ from octavo.formats.mapping import unchanged
 from octavo.generation.signature import State, read_signature
 from octavo.graph.model import Port
 from octavo.graph.nodes import Graph, Node
+from octavo.runtime.binding import allocate_outputs
+from octavo.runtime.decoding_step import DecodingStep
 from octavo.runtime.kv_cache import reserving_rows
 from octavo.session.feeds import input_types
 from octavo.session.sources import load, refuse_closed, release
@@ -29,6 +31,7 @@ CHUNK_TOKENS = 256
 # Shorter chunks would use the kernels for decoding, which round differently. Above this length, a
 # token's cache entries are the same whichever chunk computes them.
 MIN_CHUNK_TOKENS = 8
+_POSITIONS = ("position_ids", "cache_position")
 
 
 @dataclass
@@ -114,14 +117,60 @@ class Decoder:
     def extend(self, batch: Batch, tokens: Sequence[Sequence[int]]) -> Array:
         """Add as many tokens to each sequence, and return float32 logits for the next ones."""
         program, count = self._program or refuse_closed(), len(tokens[0])
-        feeds = [
-            np.array(self._control(role, batch.lengths, tokens), dtype, copy=None, ndmin=rank)
-            for role, dtype, rank in self._controls
-        ]
+        feeds = self._feeds(batch.lengths, tokens)
         with unchanged(self._mapped), reserving_rows(batch.reserved):
-            logits, *batch.states = program.run([*feeds, *batch.states])
+            logits, *batch.states = program.run([*feeds.values(), *batch.states])
         batch.lengths = [length + count for length in batch.lengths]
         return logits.reshape(len(tokens), -1).astype(np.float32, copy=False)
+
+    def follow(self, sequence: Batch, tokens: list[int]) -> Generator[Array, None, None]:
+        """Yield logits for as long as the caller adds one token to `tokens` before each. The
+        sequence is up to date only once this is closed."""
+        while True:
+            yield self.prefill(sequence, tokens)
+            executor = (self._program or refuse_closed()).decoding
+            if not executor or len(executor.plan.caches) < len(self._states):
+                continue
+            feeds = self._feeds(sequence.lengths, [tokens[-1:]])
+            inputs = [*feeds.values(), *sequence.states]
+            try:
+                with executor.stepping(inputs) as step:
+                    if step:
+                        yield from self._steps(step, feeds, sequence.lengths, tokens)
+            finally:
+                sequence.states = inputs[len(feeds) :]
+
+    def _steps(
+        self, step: DecodingStep, feeds: dict[str, Array], lengths: list[int], tokens: list[int]
+    ) -> Iterator[Array]:
+        """Decode with the same arrays each time, until the step cannot go on."""
+        (logits,) = allocate_outputs(step.outputs)
+        if not step.point_to([*feeds.values(), logits]):
+            return
+        if "attention_mask" in feeds:
+            step.use_ones(list(feeds).index("attention_mask"))
+        set_token = feeds["input_ids"].fill
+        set_positions = [feeds[role].fill for role in _POSITIONS if role in feeds]
+        switch = self.signature.switch_length
+        while self._program and lengths[0] != switch:
+            set_token(tokens[-1])
+            for set_position in set_positions:
+                set_position(lengths[0])
+            stamp = (mapped := self._mapped) and mapped.begin()
+            try:
+                if not step.run():
+                    return
+            finally:
+                if mapped and stamp:
+                    mapped.end(stamp)
+            lengths[0] += 1
+            yield logits
+
+    def _feeds(self, lengths: list[int], tokens: Sequence[Sequence[int]]) -> dict[str, Array]:
+        return {
+            role: np.array(self._control(role, lengths, tokens), dtype, copy=None, ndmin=rank)
+            for role, dtype, rank in self._controls
+        }
 
     def _control(self, role: str, lengths: list[int], tokens: Sequence[Sequence[int]]) -> Any:
         past, count = max(lengths), len(tokens[0])

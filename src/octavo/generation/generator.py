@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from numbers import Integral
+from random import Random
 from typing import Any, Literal, Self, TypedDict, Unpack, overload
-
-import numpy as np
 
 from octavo.dtypes.elements import Array
 from octavo.errors import InvalidTypeError, InvalidValueError
@@ -181,8 +181,9 @@ class TextGenerator:
         stop_tokens |= set() if given.get("ignore_eos") else self._end_tokens
 
         sequences = []
-        rngs = np.random.default_rng(given.get("seed")).spawn(len(prompts))
-        for prompt, rng in zip(prompts, rngs, strict=True):
+        for number, prompt in enumerate(prompts):
+            # Python promises the same numbers for a seed in every version.
+            rng = Random(f"{given['seed']} {number}" if "seed" in given else None)
             tokens = self._vocabulary.encode(prompt, variables)
             limit = len(tokens) + max_new_tokens
             if self.context_length and len(tokens) >= self.context_length:
@@ -193,7 +194,7 @@ class TextGenerator:
             sequence = _Sequence(
                 tokens,
                 min(limit, self.context_length or limit),
-                Sampler(sampling, tokens, rng),
+                Sampler(sampling, tokens, rng.random),
                 stop_tokens,
                 TextStream(self._vocabulary, tokens, stops),
                 is_finished=not max_new_tokens,
@@ -235,8 +236,9 @@ class TextGenerator:
         batch, logits = self._prefill(sequence)
         try:
             yield sequence.advance(logits)
-            while not sequence.is_finished:
-                yield sequence.advance(self._decoder.prefill(batch, sequence.tokens))
+            with closing(self._decoder.follow(batch, sequence.tokens)) as steps:
+                while not sequence.is_finished:
+                    yield sequence.advance(next(steps))
         except GeneratorExit:  # The reader has had enough. The cache is as good as after the end.
             pass
         self._latest.append((sequence.tokens[: batch.lengths[0]], batch))

@@ -1,22 +1,20 @@
-"""Choose the next token from its logits.
-
-A vocabulary has up to a quarter of a million tokens and a step may take two milliseconds, so
-nothing here sorts or accumulates the whole of it.
-"""
+"""The settings of sampling, and the choice of each token of a sequence."""
 
 from __future__ import annotations
 
+import ctypes
 import math
-from collections.abc import Iterable
+from array import array
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral, Real
 
 import numpy as np
 
 from octavo.dtypes.elements import Array
 from octavo.errors import InvalidTypeError, InvalidValueError
-
-_BLOCK = 512
+from octavo.kernels.ranking.token_choice import Choice, scratch_bytes, token_chooser
 
 
 def check_number(
@@ -48,77 +46,48 @@ class Sampling:
 
 
 class Sampler:
-    """Chooses the tokens of one sequence."""
+    """Chooses the tokens of one sequence. `random` gives numbers from 0 to 1, one for each."""
 
-    def __init__(self, sampling: Sampling, prompt: Iterable[int], rng: np.random.Generator) -> None:
-        self._sampling, self._rng = sampling, rng
-        self._seen = np.unique(list(prompt) if sampling.repetition_penalty != 1 else [])
+    def __init__(
+        self, sampling: Sampling, prompt: Iterable[int], random: Callable[[], float]
+    ) -> None:
+        is_greedy = sampling.temperature < 1e-6 or sampling.top_k == 1
+        self._choice = Choice(
+            top_k=min(sampling.top_k, 2**31),
+            penalty=sampling.repetition_penalty,
+            scale=0 if is_greedy else 1 / min(sampling.temperature, 1e30),
+            top_p=sampling.top_p,
+        )
+        self._choose, self._random = partial(token_chooser(), ctypes.byref(self._choice)), random
+        self._logits = self._scratch = np.empty(0, np.uint8)
+        self._penalizes = sampling.repetition_penalty != 1
+        self._seen: set[int] = set()
+        self._seen_list = array("q")
+        if self._penalizes:
+            for token in prompt:
+                self._see(token)
 
     def choose(self, logits: Array) -> int:
-        """The logits are float32, and are overwritten."""
-        if (penalty := self._sampling.repetition_penalty) == 1:
-            return self._draw(logits)
-        repeated = logits[self._seen]
-        logits[self._seen] = np.where(repeated > 0, repeated / penalty, repeated * penalty)
-        if (token := self._draw(logits)) not in self._seen:
-            self._seen = np.append(self._seen, token)
+        """The logits are overwritten. It is quickest to give the same array every time."""
+        if logits is not self._logits:
+            self._point_to(logits)
+        self._choice.fraction = self._random()
+        if (token := self._choose()) < 0:
+            peak = self._logits.max(initial=-math.inf)
+            raise InvalidValueError(f"the model gave logits of {peak}, so no token can be chosen")
+        if self._penalizes:
+            self._see(token)
         return token
 
-    def _draw(self, logits: Array) -> int:
-        temperature, top_k, top_p, _ = vars(self._sampling).values()
-        best = int(logits.argmax())
-        if not math.isfinite(peak := logits[best]):
-            raise InvalidValueError(f"the model gave logits of {peak}, so no token can be chosen")
-        if temperature < 1e-6 or top_k == 1:
-            return best
-        tokens = _top_k(logits, top_k) if 0 < top_k < len(logits) else None
-        weights = logits if tokens is None else logits[tokens]
-        with np.errstate(over="ignore", under="ignore", invalid="ignore"):
-            weights -= peak
-            weights *= np.float32(1 / min(temperature, 1e30))
-            np.exp(weights, out=weights)
-        if top_p < 1:
-            nucleus = _top_p(weights, top_p)
-            tokens, weights = nucleus if tokens is None else tokens[nucleus], weights[nucleus]
-        position = _position_at(weights, self._rng.random())
-        return position if tokens is None else int(tokens[position])
+    def _point_to(self, logits: Array) -> None:
+        choice, self._logits = self._choice, np.require(logits, np.float32, ["C", "W"])
+        if logits.size != choice.count:
+            self._scratch = np.empty(scratch_bytes(logits.size), np.uint8)
+            choice.scratch, choice.count = self._scratch.ctypes.data, logits.size
+        choice.logits = self._logits.ctypes.data
 
-
-def _top_k(logits: Array, count: int) -> Array:
-    """Return the tokens whose logits are at least the `count`-th highest."""
-    candidates = None
-    if count <= _BLOCK <= len(logits):
-        # Each column has a logit as high as its maximum, so the k-th of those is a lower bound.
-        peaks = logits[: len(logits) // _BLOCK * _BLOCK].reshape(-1, _BLOCK).max(axis=0)
-        candidates = np.flatnonzero(logits >= np.partition(peaks, -count)[-count])
-        logits = logits[candidates]
-    kept = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
-    return kept if candidates is None else candidates[kept]
-
-
-def _top_p(weights: Array, share: float) -> Array:
-    """Return the positions of the fewest weights that make up this share, and any that tie."""
-    total = float(weights.sum())
-    # All the weights below this bound together are less than what may be left out.
-    candidates = np.flatnonzero(weights >= min(1, (1 - share) * total / len(weights)))
-    chosen = weights[candidates]
-    falling = np.sort(chosen)[::-1]
-    last = int(np.searchsorted(falling.cumsum(dtype=np.float64), share * total))
-    return candidates[chosen >= falling[min(last, len(falling) - 1)]]
-
-
-def _position_at(weights: Array, fraction: float) -> int:
-    """Return where the running sum passes a fraction of the whole: first the block, then in it."""
-    if len(weights) <= _BLOCK:
-        return _search(weights, fraction)[0]
-    sums = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
-    block, rest = _search(sums, fraction)
-    return block * _BLOCK + _search(weights[block * _BLOCK : (block + 1) * _BLOCK], rest)[0]
-
-
-def _search(weights: Array, fraction: float) -> tuple[int, float]:
-    """Return the position, whose weight is not zero, and how far into that weight the mark is."""
-    ends = weights.cumsum(dtype=np.float64)
-    mark = min(fraction, 1 - 2**-50) * ends[-1]
-    position = int(ends.searchsorted(mark, side="right"))
-    return position, max(0.0, 1 - (ends[position] - mark) / float(weights[position]))
+    def _see(self, token: int) -> None:
+        if token not in self._seen:
+            self._seen.add(token)
+            self._seen_list.append(token)
+            self._choice.seen, self._choice.seen_count = self._seen_list.buffer_info()

@@ -156,7 +156,7 @@ class TextStream:
         if not text or text.endswith(_INCOMPLETE):
             return ""
         self._shown, self._waiting = self._waiting, []
-        return self._release(text, is_last=False)
+        return self._release(text, is_last=False) if self._stops else text
 
     def finish(self) -> str:
         """Return what was held back."""

@@ -85,12 +85,17 @@ class Bindings(dict[Shapes, Binding | None]):
 
     def work_out(self, words: array[int]) -> tuple[int, array[int], bool]:
         """Return the status, the sizes and whether the run is worth sharing among threads."""
-        sizes, header = self._no_sizes[:], _Header()
+        header = self.header(words, sizes := self._no_sizes[:])
+        return self._run(header), sizes, bool(header[frame.SHARED])
+
+    def header(self, words: array[int], sizes: array[int]) -> ctypes.Array[ctypes.c_int64]:
+        """Return a frame with which the entry point only works out `sizes` from `words`."""
+        header = _Header()
         header[frame.TABLE], header[frame.SIZES] = address_of(self.table), address_of(sizes)
         header[frame.SHAPES], header[frame.SHAPE_WORDS] = words.buffer_info()
         header[frame.QUEUE] = self._queue
         header[frame.ARENA_BYTES] = -(2**63)  # With too little memory, nothing runs.
-        return self._run(header), sizes, bool(header[frame.SHARED])
+        return header
 
     def _bind(self, shapes: Shapes, words: array[int]) -> Binding | None:
         status, sizes, shared = self.work_out(words)

@@ -65,6 +65,9 @@ class Workspace:
         words[frame.SIZES], words[frame.SHARED] = address_of(binding.sizes), binding.shared
         self.binding = binding
 
+    def watch(self, flag: Array | None) -> None:
+        self.flag, self.words[frame.CANCEL] = flag, 0 if flag is None else flag.ctypes.data
+
 
 class Executor:
     """A plan with its code and constants. Any number of threads may run it at once."""
@@ -88,6 +91,7 @@ class Executor:
         self._code = array("q", [kernel.address() for kernel in self._kernels])
 
         first, count = frame.FRAME_HEADER + len(constants), len(plan.inputs) + len(plan.outputs)
+        self.first_array = first
         self._frame = words = array("q", [0] * (first + count))
         words[frame.TABLE], words[frame.CODE] = map(address_of, (self.bindings.table, self._code))
         words[frame.QUEUE], words[frame.BUDGET] = self._pool.queue, _CYCLES_PER_CALL
@@ -107,7 +111,7 @@ class Executor:
     def launch(self, binding: Binding, arrays: Sequence[Array]) -> None:
         """Run on the inputs and then the outputs. Those are contiguous."""
         space = self._enter(binding, arrays)
-        while self._call_native(space, binding.shared):
+        while self.call_native(space, binding.shared):
             pass
         if binding.memory <= self.max_kept:
             space.arrays.clear()
@@ -122,22 +126,25 @@ class Executor:
         space.words[frame.BUDGET] = 0
         yield Stop(-1, read)
         while 0 <= following < len(self.plan.steps):
-            self._call_native(space, binding.shared)
+            self.call_native(space, binding.shared)
             yield Stop(following, read)
             following = space.words[frame.RESUME] - 1
         space.words[frame.BUDGET], space.words[frame.RESUME] = _CYCLES_PER_CALL, 0
         space.arrays.clear()
         self._idle.append(space)
 
+    def new_workspace(self) -> Workspace:
+        return Workspace(self._frame, self.first_array)
+
     def _enter(self, binding: Binding, arrays: Sequence[Array]) -> Workspace:
         try:
             space = self._idle.pop()
         except IndexError:
-            space = Workspace(self._frame, frame.FRAME_HEADER + len(self._constants))
+            space = self.new_workspace()
         if space.binding is not binding:
             space.prepare(binding)
         if (flag := current_flag.get()) is not space.flag:
-            space.flag, space.words[frame.CANCEL] = flag, 0 if flag is None else flag.ctypes.data
+            space.watch(flag)
         space.arrays += arrays
         try:
             space.write_addresses()
@@ -147,7 +154,7 @@ class Executor:
             space.write_addresses()
         return space
 
-    def _call_native(self, space: Workspace, shared: bool) -> bool:
+    def call_native(self, space: Workspace, shared: bool) -> bool:
         """Run until the entry point returns, do what it asks, and return whether there is more."""
         if shared and self._pool.resting:
             self._pool.wake()

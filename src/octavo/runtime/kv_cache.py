@@ -13,24 +13,20 @@ import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from operator import is_
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from octavo.dtypes.elements import Array
 from octavo.errors import InvalidIndexError
 from octavo.runtime.binding import Binding, allocate_outputs, picker
-from octavo.runtime.executor import Executor
-from octavo.runtime.plan import Plan
+from octavo.runtime.decoding_step import DecodingStep
+from octavo.runtime.executor import Executor, contiguous
+from octavo.runtime.plan import RECORD_ROWS, ROWS_AXIS, Plan
 from octavo.runtime.pool import aligned
-
-ROWS_AXIS = 2
-# The last rows of each head's storage belong to the kernel that appends, which records there how
-# many rows hold tokens.
-RECORD_ROWS = 2
 
 _reserved_rows = ContextVar("reserved_rows", default=0)
 
@@ -70,11 +66,12 @@ class _Storage:
 
 class _Returned(NamedTuple):
     """Lasts as long as the first cache of a run does. Ordinary arrays have no storage or
-    `others`."""
+    `others`. After a run that added one row, `step` is ready to add the next."""
 
     first: weakref.ref[Array]
     others: Sequence[Array]
     storage: _Storage | None
+    step: DecodingStep | None
 
 
 class KVCacheExecutor(Executor):
@@ -95,33 +92,71 @@ class KVCacheExecutor(Executor):
         self._stacks = [[present for _, present in pairs] for pairs in by_type.values()]
         pasts, presents = zip(*(pair for pairs in by_type.values() for pair in pairs), strict=True)
         self._first_past, self._first_present = pasts[0], presents[0]
+        self._later_caches = picker(pasts[1:])
         self._inputs = _Ends(pasts, len(plan.inputs))
         self._outputs = _Ends(presents, len(plan.outputs))
 
     def run(
         self, binding: Binding, inputs: Sequence[Array], outputs: list[Array] | None = None
     ) -> list[Array]:
+        if not outputs and (results := self.run_if_next(inputs)):
+            return results
         earlier = self._returned.pop(id(inputs[self._first_past]), None)
         reserved = _reserved_rows.get()
         if outputs or not (earlier or reserved):
             outputs = super().run(binding, inputs, outputs)
-            self._remember(outputs[self._first_present], (), None)
+            self._remember(outputs[self._first_present], (), None, None)
             return outputs
         length = binding.outputs[self._first_present][0][ROWS_AXIS]
         if earlier and (storage := earlier.storage) and length + RECORD_ROWS <= storage.capacity:
-            first, *others = self._inputs.caches(inputs)
-            if all(map(is_, others, earlier.others)):
-                rest = self._inputs.others(inputs)
-                spare = storage.capacity - first.shape[ROWS_AXIS]
-                try:
-                    return self._run_in(
-                        storage, binding, self._inputs.join(storage.arrays, rest), spare
-                    )
-                except InvalidIndexError:
-                    pass  # The kernel will not overwrite a token, as going back asks it to.
+            arrays = self._inputs.join(storage.arrays, self._inputs.others(inputs))
+            spare = storage.capacity - inputs[self._first_past].shape[ROWS_AXIS]
+            if all(map(is_, self._later_caches(inputs), earlier.others)):
+                # The kernel will not overwrite a token, as going back asks it to.
+                with suppress(InvalidIndexError):
+                    return self._run_in(storage, binding, arrays, spare)
         rows = reserved if length <= reserved else length + max(64, length // 2)
         storage = _Storage(binding, self._stacks, rows + RECORD_ROWS)
         return self._run_in(storage, binding, inputs, 0)
+
+    def run_if_next(self, inputs: Sequence[Any]) -> list[Array] | None:
+        """Run if the inputs, which may be anything, ask for the step after one that has run."""
+        if not (taken := self._take(inputs)):
+            return None
+        storage, step = taken
+        others = allocate_outputs(step.outputs)
+        if not (step.point_to([*self._inputs.others(inputs), *others]) and step.run()):
+            self._remember(inputs[self._first_past], self._later_caches(inputs), storage, None)
+            return None
+        views = storage.views(step.rows)
+        self._remember(views[0], views[1:], storage, step)
+        return [*self._outputs.join(views, others)]
+
+    @contextmanager
+    def stepping(self, inputs: list[Array]) -> Iterator[DecodingStep | None]:
+        """Lend the step that continues the caches among `inputs`, if there is one, so that it can
+        run without making views each time. Afterwards `inputs` has the grown caches."""
+        if not (taken := self._take(inputs)):
+            yield None
+            return
+        storage, step = taken
+        try:
+            yield step
+        finally:
+            views = storage.views(step.rows)
+            self._remember(views[0], views[1:], storage, None)
+            inputs[:] = self._inputs.join(views, self._inputs.others(inputs))
+
+    def _take(self, inputs: Sequence[Any]) -> tuple[_Storage, DecodingStep] | None:
+        """Only one caller gets to continue a set of views."""
+        key = id(inputs[self._first_past])
+        earlier = self._returned.get(key)
+        if not (earlier and earlier.storage and earlier.step):
+            return None
+        is_same = all(map(is_, self._later_caches(inputs), earlier.others))
+        if is_same and self._returned.pop(key, None) is earlier:
+            return earlier.storage, earlier.step
+        return None
 
     def _run_in(
         self, storage: _Storage, binding: Binding, inputs: Sequence[Array], spare_in: int
@@ -130,14 +165,26 @@ class KVCacheExecutor(Executor):
         resized = self.bindings.with_spare_rows(binding, (spare_in, storage.capacity - length))
         others = allocate_outputs(self._outputs.others(binding.outputs))
         views = storage.views(length)
-        self.launch(resized, (*inputs, *self._outputs.join(storage.arrays, others)))
-        self._remember(views[0], views[1:], storage)
+        outputs = self._outputs.join(storage.arrays, others)
+        self.launch(resized, (*inputs, *outputs))
+        step = None
+        if length == binding.shapes[self._first_past][ROWS_AXIS] + 1:
+            rest = map(contiguous, self._inputs.others(inputs))
+            arrays = *self._inputs.join(storage.arrays, [*rest]), *outputs
+            step = DecodingStep(self, resized, arrays, storage.capacity)
+        self._remember(views[0], views[1:], storage, step)
         return [*self._outputs.join(views, others)]
 
-    def _remember(self, first: Array, others: Sequence[Array], storage: _Storage | None) -> None:
+    def _remember(
+        self,
+        first: Array,
+        others: Sequence[Array],
+        storage: _Storage | None,
+        step: DecodingStep | None,
+    ) -> None:
         returned, key = self._returned, id(first)
         watched = weakref.ref(first, lambda _: returned.pop(key, None))
-        returned[key] = _Returned(watched, others, storage)
+        returned[key] = _Returned(watched, others, storage, step)
 
 
 class _Ends:
@@ -145,7 +192,7 @@ class _Ends:
 
     def __init__(self, caches: Sequence[int], count: int) -> None:
         others = sorted(set(range(count)).difference(caches))
-        self.caches, self.others = picker(caches), picker(others)
+        self.others = picker(others)
         self._in_order = picker(np.argsort([*caches, *others]).tolist())
 
     def join(self, caches: Sequence[Array], others: Sequence[Array]) -> tuple[Array, ...]:

@@ -20,6 +20,10 @@ THREADS, CACHE_BYTES = symbol("thread count"), symbol("cache bytes")
 SPARE_ROWS = (symbol("spare rows in"), symbol("spare rows out"))
 SETTINGS = (THREADS, CACHE_BYTES, *SPARE_ROWS)
 
+# A KV cache grows along this axis. The last rows of each head's storage belong to the kernel that
+# appends, which records there how many rows hold tokens.
+ROWS_AXIS, RECORD_ROWS = 2, 2
+
 
 class Tensor(NamedTuple):
     """Where a tensor lies. Its strides count bytes."""

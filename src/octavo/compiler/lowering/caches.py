@@ -6,8 +6,7 @@ from octavo.compiler.rewriting import made_by
 from octavo.graph.dims import Dim, Size
 from octavo.graph.nodes import Graph, Value
 from octavo.runtime.buffers import Kind, View
-from octavo.runtime.kv_cache import ROWS_AXIS
-from octavo.runtime.plan import SPARE_ROWS
+from octavo.runtime.plan import ROWS_AXIS, SPARE_ROWS
 
 
 def find_caches(graph: Graph) -> list[tuple[int, int]]:

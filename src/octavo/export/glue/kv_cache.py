@@ -8,7 +8,7 @@ from octavo.export.glue.language import Function, Glue
 from octavo.export.glue.records import Plan, Tensor, library_of
 from octavo.export.glue.tensors import Owner
 from octavo.jit.values import Index, Vec
-from octavo.runtime.kv_cache import ROWS_AXIS
+from octavo.runtime.plan import ROWS_AXIS
 
 
 def first_past(plan: Plan, inputs: Tensor) -> Tensor:

@@ -21,8 +21,7 @@ from octavo.jit.memory import Pointer
 from octavo.jit.values import I64, U8, Index, Vec
 from octavo.runtime import frame
 from octavo.runtime.executor import FAILURES
-from octavo.runtime.kv_cache import RECORD_ROWS, ROWS_AXIS
-from octavo.runtime.plan import CACHE_BYTES, SETTINGS, SPARE_ROWS, THREADS
+from octavo.runtime.plan import CACHE_BYTES, RECORD_ROWS, ROWS_AXIS, SETTINGS, SPARE_ROWS, THREADS
 
 _SPARE_IN, _SPARE_OUT = map(SETTINGS.index, SPARE_ROWS)
 _SHAPES_TEXT_BYTES = 240

@@ -10,7 +10,7 @@ from octavo.export.glue.records import ScalarType, Tensor, library_of
 from octavo.export.scalar_types import CODE_COUNT, code_of
 from octavo.jit.memory import Pointer
 from octavo.jit.values import BOOL, I64, Index, Vec
-from octavo.runtime.kv_cache import ROWS_AXIS
+from octavo.runtime.plan import ROWS_AXIS
 
 ALIGNMENT = 128
 _CACHE_RANK = ROWS_AXIS + 2

@@ -10,7 +10,7 @@ from octavo.jit.indices import min_size, unravel
 from octavo.jit.values import I32, Index
 from octavo.kernels.access import Access
 from octavo.runtime.kernel import Job, Kernel
-from octavo.runtime.kv_cache import RECORD_ROWS
+from octavo.runtime.plan import RECORD_ROWS
 
 # Models often have only a few heads of keys, so each is copied in parts, each with its own record.
 _PARTS = RECORD_ROWS
