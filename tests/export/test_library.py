@@ -90,6 +90,11 @@ def test_any_folder_gives_a_name(folder, name, tmp_path):
     assert checked_name(None, tmp_path / folder) == name
 
 
+def test_amx_brings_the_target_to_use_if_the_system_refuses_it():
+    chosen = find_toolchain(["avx2", "amx"], None).targets
+    assert [target.name for target in chosen] == ["amx", "avx512vnni", "avx2"]
+
+
 @pytest.mark.parametrize(
     ("targets", "triple", "message"),
     [

@@ -10,6 +10,7 @@ from support.targets import renamed
 
 from octavo.jit import compile as compiling
 from octavo.jit.targets import TARGETS
+from octavo.runtime import entry_point
 
 VECTOR_TARGETS = ["avx512vnni", "avxvnni", "avx512", "avx2", "i8mm", "neondot"]
 STACK_VECTOR = re.compile(r"[xyz]mm.*\(%rsp|\(%rsp.*[xyz]mm|st\w+\tq\d+, .*\[sp")
@@ -76,9 +77,31 @@ def test_a_whole_tile_stays_in_registers(family, name, instruction, accumulators
     assert [line for loop in products for line in loop if STACK_VECTOR.search(line)] == []
 
 
+def test_amx_loads_each_operand_once_and_leaves_the_configuration_to_the_microkernel():
+    """LLVM configures and releases tile registers by itself in code that does not number them."""
+    listing = code("8-bit product", "amx")
+    assert re.findall(r"\t(..tilecfg|tilerelease|callq\t[^o*])", listing) == [
+        "sttilecfg",
+        "ldtilecfg",
+    ]
+    used = " ".join(re.findall(r"(?:tileloadd|tdpbusd)\t.*%(tmm\d)", listing))
+    assert "tmm6 tmm4 tmm0 tmm5 tmm1 tmm7 tmm2 tmm3" in used
+
+
+def test_callers_and_workers_release_the_tile_registers():
+    target = TARGETS["amx"]
+    module = compiling.parse(compiling.generate(entry_point.generate, target))
+    assert compiling.machine(target).emit_assembly(module).count("tilerelease") >= 2
+
+
 @pytest.mark.parametrize(
     ("name", "foreign"),
-    [("avx512", "vpdp"), ("avx2", r"zmm|%k\d|vpdp"), ("avxvnni", r"zmm|%k\d|\n\tvpdp")],
+    [
+        ("avx512vnni", "tmm|tile"),
+        ("avx512", "vpdp"),
+        ("avx2", r"zmm|%k\d|vpdp"),
+        ("avxvnni", r"zmm|%k\d|\n\tvpdp"),
+    ],
 )
 def test_no_newer_instruction_leaks_in(name, foreign):
     assert [family for family in FAMILIES if re.search(foreign, code(family, name))] == []

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,8 @@ from support.kernels import HOST, assert_agrees
 from octavo.compiler.pipeline import compile_stage
 from octavo.errors import InvalidValueError, UnsupportedError
 from octavo.jit import targets
+from octavo.jit.targets.amx import Amx
+from octavo.jit.targets.x86 import Avx512Vnni
 
 
 def test_the_choice(monkeypatch):
@@ -29,8 +32,27 @@ def test_a_choice_that_the_processor_lacks_is_refused(monkeypatch):
             with pytest.raises(UnsupportedError, match=f"cannot run OCTAVO_TARGET={name}.*generic"):
                 targets.current()
     monkeypatch.setenv("OCTAVO_TARGET", "sse")
-    with pytest.raises(InvalidValueError, match="choose from avx512vnni"):
+    with pytest.raises(InvalidValueError, match="choose from amx, avx512vnni"):
         targets.current()
+
+
+@pytest.mark.skipif(
+    (sys.platform, targets.host_architecture()) != ("linux", "x86_64"), reason="nobody is asked"
+)
+def test_amx_needs_the_permission_of_linux(monkeypatch):
+    """Linux refuses on a processor without AMX, whatever that is said to have."""
+    amx = targets.named("amx")
+    allowed = amx in targets.runnable()
+    monkeypatch.setattr(Avx512Vnni, "is_supported", lambda self: True)
+    assert amx.is_supported() == allowed
+
+
+def test_choosing_another_target_asks_for_no_permission(monkeypatch):
+    monkeypatch.setenv("OCTAVO_TARGET", "generic")
+    monkeypatch.setattr(Amx, "is_supported", lambda self: pytest.fail("it asked"))
+    monkeypatch.setattr(targets, "is_runnable", targets.is_runnable.__wrapped__)
+    monkeypatch.setattr(targets, "runnable", targets.runnable.__wrapped__)
+    assert targets.current().name == "generic"
 
 
 @pytest.mark.parametrize("family", FAMILIES)

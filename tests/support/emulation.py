@@ -54,7 +54,7 @@ def _run_plans_in_bochs():
         return lambda *arguments: ctypes.c_int(call(*arguments)).value
 
     runnable = (TARGET, *(target for target in targets.runnable() if target is not TARGET))
-    targets.runnable = lambda: runnable
+    targets.runnable, targets.is_runnable = lambda: runnable, runnable.__contains__
     executor.native = binding.native = native
     # Workers would run on the host. Without them the caller takes every thread's share.
     pool.Pool.wake = lambda self: None

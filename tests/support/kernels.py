@@ -9,7 +9,7 @@ from support.targets import EVERY_TARGET
 
 HOST = targets.runnable()[0].name
 # The host's code, and the code that differs most from it.
-TWO_TARGETS = (HOST, "avx2" if HOST == "avx512vnni" else "avx512vnni")
+TWO_TARGETS = (HOST, "avx2" if HOST in ("amx", "avx512vnni") else "avx512vnni")
 
 
 def check(net, outputs, kind, *more_feeds, on=TWO_TARGETS, tolerance=0.0):

@@ -19,8 +19,8 @@ def warm(
         typer.Option(
             "--target",
             metavar="NAME",
-            help="avx512vnni, avxvnni, avx512, avx2, i8mm, neondot, generic or all, whether or not "
-            "this processor runs it. May be repeated. Default: this processor's.",
+            help="amx, avx512vnni, avxvnni, avx512, avx2, i8mm, neondot, generic or all, whether "
+            "or not this processor runs it. May be repeated. Default: this processor's.",
         ),
     ] = None,
     inputs: options.Inputs = None,

@@ -122,11 +122,11 @@ def find_toolchain(target_names: Sequence[str], triple: str | None) -> Toolchain
 def _targets_for(platform: Platform, names: Sequence[str]) -> list[Target]:
     """Return them best first. Another machine's default is its least target that has vectors."""
     own = [t for t in targets.TARGETS.values() if t.architecture in ("", platform.architecture)]
-    if names:
-        return [target for target in own if target.name in names or "all" in names]
-    if platform.architecture == targets.host_architecture():
-        return [targets.current()]
-    return [target for target in own if target.architecture][-1:]
+    if not names and platform.architecture != targets.host_architecture():
+        return [target for target in own if target.architecture][-1:]
+    names = names or [targets.current().name]
+    chosen = [target for target in own if target.name in names or "all" in names]
+    return [t for t in own if t in chosen or any(t.name == other.fallback for other in chosen)]
 
 
 def _find_compiler() -> tuple[list[str], str, str]:

@@ -100,6 +100,7 @@ class Team:
                 self._run_shared()
 
     def dismiss(self) -> None:
+        self._b.target.release_registers(self._b)
         with self._b.when(self._is_active):
             (self._queue + f.TAKEN).atomic("and", ~self._bit.value)
             (self._queue + f.ACTIVE).atomic("sub", self._b.index(1))
@@ -164,6 +165,7 @@ def emit_work(b: Builder, claim: Builder) -> None:
                 # Take the share's line back from those that polled it, ready for the next claim.
                 _share(channel, thread[f.MEMBER]).prefetch(to_write=True)
                 _wait(b, queue, polls)
+    b.target.release_registers(b)
     b.ret(0)
 
 

@@ -14,6 +14,7 @@ from octavo.graph.dims import FUNCTIONS
 from octavo.jit import targets
 from octavo.kernels.gemm.blocking import blocking_for
 from octavo.kernels.gemm.microkernel import Tile
+from octavo.kernels.gemm.microkernels.amx import AmxTile
 from octavo.runtime import binding
 from octavo.runtime.kernel import even_tasks
 from octavo.runtime.sizes import SizeCompiler
@@ -28,11 +29,12 @@ def cut(m, n, k, tile, threads, cache=0):
     return [sizes[index] for index in wanted]
 
 
-@pytest.mark.parametrize("tile", [Tile(6, 4), Tile(3, 1)])
+@pytest.mark.parametrize("tile", [Tile(6, 4), Tile(3, 1), AmxTile(32, 4)])
 def test_blocks_cover_the_rows_and_fit_their_memory(tile):
     for m, k, threads in itertools.product((0, 13, 102, 1001), (0, 7500), (1, 7, 5000)):
         max_rows, blocks, rows, _, _ = cut(m, 48, k, tile, threads, cache=2**19 + threads)
         assert (blocks - 1) * rows < m <= blocks * rows and rows <= max_rows
+        assert rows % tile.row_unit == 0 == max_rows % tile.height
 
 
 @pytest.mark.parametrize("threads", [2, 6, 16, 64])

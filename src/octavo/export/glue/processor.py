@@ -7,9 +7,9 @@ from octavo.export.glue.language import Function, Glue, LibraryModule, Status, S
 from octavo.export.glue.records import TargetCode, library_of
 from octavo.jit.memory import Pointer
 from octavo.jit.targets.target import Target
-from octavo.jit.values import BOOL, I32, I64, Index, Vec
+from octavo.jit.values import I32, I64, Index, Vec
 
-_EAX, _EBX, _ECX = range(3)
+_EAX, _EBX, _ECX, _EDX = range(4)
 # Where CPUID reports each feature: the leaf, the subleaf, the register and the bit.
 _CPUID_BITS = {
     "fma": (1, 0, _ECX, 12),
@@ -25,11 +25,13 @@ _CPUID_BITS = {
     "avx512bw": (7, 0, _EBX, 30),
     "avx512vl": (7, 0, _EBX, 31),
     "avx512vnni": (7, 0, _ECX, 11),
+    "amx-tile": (7, 0, _EDX, 24),
+    "amx-int8": (7, 0, _EDX, 25),
     "avxvnni": (7, 1, _EAX, 4),
     "lzcnt": (0x80000001, 0, _ECX, 5),
 }
 # The registers that the operating system must save, as bits of XCR0.
-_SAVED_STATE = {"avx2": 0x06, "avx512f": 0xE6}
+_SAVED_STATE = {"avx2": 0x06, "avx512f": 0xE6, "amx-tile": 0x60000}
 
 # LLVM has no intrinsic for CPUID, and llvmlite has only the host's assembler. So these functions
 # are machine code, in the System V convention on every system.
@@ -85,13 +87,13 @@ def required_target(b: Glue) -> TargetCode:
     return code
 
 
-def _has_x86_features(b: Glue, features: tuple[str, ...]) -> Vec:
+def _has_x86_features(b: Glue, features: tuple[str, ...]) -> Index:
     for feature in ("osxsave", *features):
         b.return_if(_cpuid_bit(b, *_CPUID_BITS[feature]).equals(0))
-    saved, supported = _machine_call(b, "xgetbv", 0, 0, 0), b.constant(1, BOOL)
+    saved = _machine_call(b, "xgetbv", 0, 0, 0)
     for bits in filter(None, map(_SAVED_STATE.get, features)):
-        supported &= (saved & bits).equals(bits)
-    return supported
+        b.return_if((saved & bits).differs(bits))
+    return b.system.allows_tiles(b) if "amx-tile" in features else 1
 
 
 @Function

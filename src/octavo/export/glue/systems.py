@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from octavo.export.glue.language import Glue, Status, Word
 from octavo.export.glue.records import MappedFile
 from octavo.jit.memory import Pointer
+from octavo.jit.targets.amx import PERMISSION_REQUEST
 from octavo.jit.values import I32, I64, U8, U16, Index, Vec
 
 # More than a mutex or a condition variable takes on any of these systems.
@@ -60,6 +61,10 @@ class System(ABC):
     @abstractmethod
     def has_arm_feature(self, b: Glue, feature: str) -> Vec:
         """Raise KeyError for a feature that this system has no test for."""
+
+    def allows_tiles(self, b: Glue) -> Index:
+        """Ask for the use of AMX's registers, which the processor has and the system saves."""
+        return 1
 
     def cache_bytes(self, b: Glue) -> Index:
         """Return one thread's part of the second-level cache, or 0 if that is not known."""
@@ -176,6 +181,9 @@ class Linux(_Posix):
         hwcap, hwcap2 = 16, 26
         entry, bit = {"neon": (hwcap, 1), "dotprod": (hwcap, 20), "i8mm": (hwcap2, 13)}[feature]
         return (b.c("getauxval", entry) >> bit & 1).differs(0)
+
+    def allows_tiles(self, b: Glue) -> Index:
+        return b.c_variadic("syscall", 1, *PERMISSION_REQUEST).equals(0)
 
     def prefer_huge_pages(self, b: Glue, start: Vec, size: Vec) -> None:
         """NumPy gives a session's large arrays the same advice."""

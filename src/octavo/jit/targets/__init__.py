@@ -7,12 +7,13 @@ import sysconfig
 from functools import cache
 
 from octavo.errors import InvalidValueError, UnsupportedError
+from octavo.jit.targets.amx import Amx
 from octavo.jit.targets.arm import I8mm, NeonDot
 from octavo.jit.targets.target import Target
 from octavo.jit.targets.x86 import Avx2, Avx512, Avx512Vnni, AvxVnni
 
 # Best first.
-TARGETS = {t.name: t() for t in (Avx512Vnni, AvxVnni, Avx512, Avx2, I8mm, NeonDot, Target)}
+TARGETS = {t.name: t() for t in (Amx, Avx512Vnni, AvxVnni, Avx512, Avx2, I8mm, NeonDot, Target)}
 
 
 def host_architecture() -> str:
@@ -23,10 +24,15 @@ def host_architecture() -> str:
 
 
 @cache
+def is_runnable(target: Target) -> bool:
+    """Asking may get the process a permission, so a user's choice asks about no other target."""
+    return target.architecture in ("", host_architecture()) and target.is_supported()
+
+
+@cache
 def runnable() -> tuple[Target, ...]:
     """Return the targets that this processor can execute, best first."""
-    native = (t for t in TARGETS.values() if t.architecture in ("", host_architecture()))
-    return tuple(target for target in native if target.is_supported())
+    return tuple(filter(is_runnable, TARGETS.values()))
 
 
 def named(name: str) -> Target:
@@ -39,7 +45,7 @@ def current() -> Target:
     """Return the target that OCTAVO_TARGET names, or else the best for this processor."""
     if not (name := os.environ.get("OCTAVO_TARGET")):
         return runnable()[0]
-    if named(name) not in runnable():
+    if not is_runnable(named(name)):
         choices = ", ".join(target.name for target in runnable())
         raise UnsupportedError(f"this processor cannot run OCTAVO_TARGET={name}; it runs {choices}")
     return named(name)

@@ -11,6 +11,7 @@ from octavo.dtypes.elements import Element
 
 if TYPE_CHECKING:
     from octavo.jit.builder import Builder
+    from octavo.jit.targets.amx import TileRegisters
     from octavo.jit.values import Vec
 
 
@@ -23,6 +24,8 @@ class Target:
     features: tuple[str, ...] = ()
     # Features whose instructions do nothing, harmlessly, on a processor that lacks them.
     hints: tuple[str, ...] = ()
+    # The target to use instead, if the operating system may refuse this one to a process.
+    fallback = ""
 
     # How many vectors of sixteen 32-bit lanes fit in the registers.
     registers = 4
@@ -45,6 +48,8 @@ class Target:
     converts_slowly = False
     # Whether `multiply_matrices` is one instruction.
     has_matrix_multiply = False
+    # The registers that hold whole matrices, if there are any.
+    tile_registers: type[TileRegisters] | None = None
     # The type of the first operand of `dot`; the second is int8.
     dot_input: Element = np.dtype(np.uint8)
 
@@ -125,6 +130,9 @@ class Target:
 
     def pause(self, b: Builder) -> None:
         """Tell the processor that this thread is waiting in a loop."""
+
+    def release_registers(self, b: Builder) -> None:
+        """Tell the processor that this thread has run its last kernel for now."""
 
     def in_pieces(self, intrinsic: str, size: int, result: Element, *operands: Vec) -> Vec:
         """Apply an instruction that works on `size` bytes to operands of any multiple of that."""

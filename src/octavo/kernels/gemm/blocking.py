@@ -66,8 +66,8 @@ def blocking_for(
     chunk = tile.width * maximum(1, minimum(4 // tile.vectors, 1024 // maximum(1, k)))
     chunks = abbreviated(ceil_div(n, chunk))
     min_blocks = abbreviated(maximum(1, ceil_div(m, max_rows)))
-    search = _Search(batch, m, min_blocks, columns, maximum(1, chunks))
-    is_short = tile.height == 1 or (isinstance(m, int) and m <= 2 * tile.height)
+    search = _Search(batch, m, min_blocks, columns, maximum(1, chunks), tile.row_unit)
+    is_short = tile.height == 1 or (isinstance(m, int) and m <= min(2 * tile.height, 16))
     # No more threads will come than the step has work for.
     work = abbreviated(batch * (m + 4)) * abbreviated(columns * k) // (40 * CYCLES_PER_THREAD)
     ways = 1 if is_short else search.best_ways(abbreviated(minimum(THREADS, maximum(1, work))))
@@ -85,6 +85,7 @@ class _Search:
     min_blocks: Size
     columns: Size
     chunks: Size
+    row_unit: int
 
     def best_ways(self, threads: Size) -> Size:
         chunks = self.chunks
@@ -97,9 +98,9 @@ class _Search:
         return abbreviated(abbreviated(reduce(minimum, ranks)) % _MAX_WAYS)
 
     def cut(self, ways: Size) -> tuple[Size, Size]:
-        """Return the number of blocks, near a multiple of `ways`, and their even number of rows."""
-        pairs = ceil_div(self.m, 2 * ways * abbreviated(ceil_div(self.min_blocks, ways)))
-        rows = 2 * abbreviated(maximum(1, pairs))
+        """Return the number of blocks, near a multiple of `ways`, and their number of rows."""
+        blocks = ways * abbreviated(ceil_div(self.min_blocks, ways))
+        rows = self.row_unit * abbreviated(maximum(1, ceil_div(self.m, self.row_unit * blocks)))
         return abbreviated(ceil_div(self.m, rows)), rows
 
     def _cost(self, ways: Size, threads: Size) -> Size:

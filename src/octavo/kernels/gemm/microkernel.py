@@ -71,6 +71,8 @@ class Tile:
     vectors: int
     # Whether to do with fewer heights, which is quicker to compile and costs little on many rows.
     coarse: bool = False
+    # A block of rows wastes no work if their number is a multiple of this.
+    row_unit: ClassVar[int] = 2
 
     @classmethod
     def fitting(cls, target: Target, n: Index) -> Tile:
@@ -320,6 +322,17 @@ class Prefetcher:
             for _ in range(count):
                 Pointer.at(self._next.value, U8).prefetch(level=self._level)
                 self._next.value += stride
+
+        return step
+
+    def line_stepper(self, steps: int) -> Callable[[], None]:
+        """Like `stepper`, for steps that cover many lines: it asks for each of them once."""
+        lines = (self._pace * steps + 63) // 64
+
+        def step() -> None:
+            for _ in lines.b.range(lines, nonempty=True):
+                Pointer.at(self._next.value, U8).prefetch(level=self._level)
+                self._next.value += 64
 
         return step
 

@@ -2,6 +2,7 @@
 
 from octavo.jit.targets.target import Target
 from octavo.kernels.gemm.microkernel import Microkernel, Problem
+from octavo.kernels.gemm.microkernels.amx import AmxMicrokernel
 from octavo.kernels.gemm.microkernels.avx2.acc16 import Acc16Microkernel
 from octavo.kernels.gemm.microkernels.avx2.q4_pairs import Q4PairsMicrokernel
 from octavo.kernels.gemm.microkernels.avx2.widened import WidenedMicrokernel
@@ -17,6 +18,7 @@ from octavo.kernels.gemm.microkernels.weight_only import WeightOnlyMicrokernel
 
 # Best first.
 MICROKERNELS: tuple[type[Microkernel], ...] = (
+    AmxMicrokernel,
     MmlaMicrokernel,
     DotMicrokernel,
     WidenedMicrokernel,

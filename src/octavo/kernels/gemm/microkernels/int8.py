@@ -74,7 +74,7 @@ class Int8Microkernel(Microkernel):
 
     def complete_row(self, block: Block, top: Index, row: Index) -> None:
         """Pad a gathered row with its zero point, and note its sum if the weights need that."""
-        b, first, pitch = block.b, self.staging(block, top, row), self.row_bytes(block.k)
+        b, first, pitch = block.b, self.staging(block, top, row), round_up(block.k, STRETCH)
         zero_point = self.row_zero_point(block, top + row)
         if not is_constant(block.k % STRETCH, 0):
             (first + block.k).fill(zero_point, pitch - block.k)
