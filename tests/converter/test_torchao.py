@@ -13,6 +13,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 def converted(module, example, path, other):
     report = oc.convert_torch(module, example, path)
+    assert all(shape[0] == f"{name}_0" for name, shape in report.inputs.items())
     session = oc.InferenceSession(path)
     (actual,) = session.run(None, dict.fromkeys(report.inputs, other.numpy()))
     products = [step.arithmetic for step in session.steps() if step.kind in ("conv", "matmul")]

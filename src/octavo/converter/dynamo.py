@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
@@ -63,7 +64,21 @@ def export(call: Call, outputs: list[str], axes: DynamicAxes, example: Tensors) 
     model.graph.ClearField("node")
     model.graph.node.extend(nodes)
     del model.graph.input[len(call.names) :]
+    _name_axes(model.graph, axes)
     return model
+
+
+def _name_axes(graph: onnx.GraphProto, axes: DynamicAxes) -> None:
+    """Replace the exporter's symbols, such as "s21", by the names of the inputs' axes."""
+    names: dict[str, str] = {}
+    for port in graph.input:
+        for axis, name in axes.get(port.name, {}).items():
+            if (symbol := port.type.tensor_type.shape.dim[axis].dim_param).isidentifier():
+                names.setdefault(symbol, name)
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        for size in value.type.tensor_type.shape.dim:
+            if size.dim_param:
+                size.dim_param = re.sub(r"\w+", lambda x: names.get(x[0], x[0]), size.dim_param)
 
 
 def widened(x: torch.Tensor) -> torch.Tensor:
