@@ -12,6 +12,7 @@ whether it opens it by its path or from bytes.
 
 from __future__ import annotations
 
+import glob
 import hashlib
 import io
 import json
@@ -60,8 +61,11 @@ class Recording:
         """Where the quantized model goes. Without this file, programs run the original."""
         return self.folder / "quantized.onnx"
 
+    def sample_names(self) -> list[str]:
+        return sorted(glob.glob("*.npz", root_dir=self.samples))  # noqa: PTH207 - Paths are slow.
+
     def sample_files(self) -> list[Path]:
-        return sorted(self.samples.glob("[!.]*.npz"))
+        return [self.samples / name for name in self.sample_names()]
 
 
 def recordings_in(folder: FilePath) -> list[Recording]:

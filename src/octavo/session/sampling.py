@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping
-from contextlib import suppress
 
 from octavo.dtypes.elements import Array
 from octavo.errors import TooLargeError
@@ -25,6 +24,7 @@ class Sampler:
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
         self._cutoff = "g"  # No name from this one on would be kept. It is past every hex digit.
+        self._sizes: dict[str, int] = {}
 
     def offer(self, feeds: Mapping[str, Array]) -> None:
         digest = hashlib.sha256(
@@ -41,10 +41,14 @@ class Sampler:
         self._trim()
 
     def _trim(self) -> None:
-        count = total = 0
-        for path in self.recording.sample_files():
-            with suppress(FileNotFoundError):  # Another process has removed it.
-                count, total = count + 1, total + path.stat().st_size
+        folder, count, total = self.recording.samples, 0, 0
+        for name in self.recording.sample_names():
+            try:
+                if name not in self._sizes:
+                    self._sizes[name] = (folder / name).stat().st_size
+                count, total = count + 1, total + self._sizes[name]
                 if count > MAX_SAMPLES or total > MAX_BYTES:
-                    self._cutoff = min(self._cutoff, path.name)
-                    path.unlink()
+                    self._cutoff = min(self._cutoff, name)
+                    (folder / name).unlink()
+            except FileNotFoundError:  # Another process has removed it.
+                continue
