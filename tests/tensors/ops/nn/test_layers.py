@@ -15,6 +15,7 @@ FILTERS = oc.quantize_per_channel(
 )
 CASES = [
     ("interpolate", (), {"scale_factor": 2}),
+    ("interpolate", (), {"scale_factor": (3, 1)}),
     ("interpolate", ((13, 7),), {}),
     ("interpolate", (), {"scale_factor": (0.7, 1.3), "mode": "nearest-exact"}),
     ("interpolate", (), {"scale_factor": 1.7, "mode": "bilinear"}),

@@ -13,7 +13,7 @@ from octavo.errors import InvalidValueError
 from octavo.graph.nodes import Value, constant, untyped
 from octavo.ops.core.operands import check_choice
 from octavo.tensors.core.tensor import Tensor
-from octavo.tensors.ops.fused import in_usual_order
+from octavo.tensors.ops.fused import CHANNELS_LAST, in_usual_order
 from octavo.tensors.ops.nn.layers import Kind, Layer, layer
 
 __all__ = ["interpolate"]
@@ -26,6 +26,8 @@ _WEIGHTED = {
     "trilinear": ("linear", 3),
     "bicubic": ("cubic", 2),
 }
+# Pixels of fewer channels are quicker to repeat in registers, as a broadcast does.
+_GATHERED_CHANNELS = 8
 
 Factors = tuple[float, ...] | None
 
@@ -75,6 +77,13 @@ def _pixels_gathered(x: Value, positions: Value, *, channels: int) -> Value:
     return in_usual_order(untyped("Gather", pixels, positions, axis=1), order)
 
 
+def _rows_gathered(x: Value, positions: Value) -> Value:
+    """With channels last, each row of the input gives an output row for each row of `positions`."""
+    rows = untyped("Gather", untyped("Transpose", x, perm=CHANNELS_LAST), positions, axis=2)
+    shape = untyped("Concat", constant(np.array([0, -1])), untyped("Shape", rows, start=3), axis=0)
+    return in_usual_order(untyped("Reshape", rows, shape), CHANNELS_LAST)
+
+
 def _step(length: int, size: int, factor: float | None) -> np.float32:
     """The distance between two outputs, in inputs. ONNX divides by its reciprocal instead."""
     return np.float32(1 / factor) if factor else np.float32(length) / np.float32(size)
@@ -87,10 +96,14 @@ def _nearest(x: Tensor, sizes: Shape, factors: Factors, exact: bool) -> Layer:
         centers = np.arange(size, dtype=np.float32) + np.float32(exact / 2)
         positions.append(np.minimum(centers * _step(length, size, factor), length - 1).astype(int))
         repeats &= np.array_equal(positions[-1], np.arange(length).repeat(size // length))
+    is_channels_last = x._data.strides[1] < x._data.strides[-1]
+    if repeats and is_channels_last and len(sizes) == 2 and channels >= _GATHERED_CHANNELS:
+        columns = np.tile(positions[1], (sizes[0] // lengths[0], 1))
+        return Layer(_rows_gathered, (), (columns,), (1,), Kind.MOVEMENT)
     if repeats:
         whole = tuple(size / length for length, size in zip(lengths, sizes, strict=True))
         return Layer(_resize, (("sizes", whole), ("factors", whole)), (), (1,), Kind.MOVEMENT)
-    if x._data.strides[1] < x._data.strides[-1]:
+    if is_channels_last:
         pixels = np.asarray(np.ravel_multi_index(np.ix_(*positions), lengths))
         return Layer(_pixels_gathered, (("channels", channels),), (pixels,), (1,), Kind.MOVEMENT)
     is_bytes = x._dtype.bits <= 8 and x._dtype.working.kind in "iu"
