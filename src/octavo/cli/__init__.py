@@ -5,11 +5,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-import typer
-
-from octavo.cli.app import app
-from octavo.cli.execute import Invocation
-from octavo.cli.terminal import printable
+from octavo.cli.launching import command_for, launch
 from octavo.errors import OctavoError
 
 
@@ -20,11 +16,26 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
-            app(arguments, prog_name="octavo", obj=Invocation(owns_process=arguments is None))
+            _dispatch(sys.argv[1:] if arguments is None else arguments, arguments is None)
     except (OctavoError, MemoryError) as error:
         _complain("error", str(error) or "out of memory")
         sys.exit(1)
 
 
+def _dispatch(words: Sequence[str], owns_process: bool) -> None:
+    match words:
+        # There is nothing to parse, and the parser takes ten times as long to load as Python does.
+        case ["exec", program, *rest] if not program.startswith("-"):
+            launch([*command_for(program), *rest], {}, owns_process=owns_process)
+    from octavo.cli.app import app
+    from octavo.cli.execute import Invocation
+
+    app(None if owns_process else words, prog_name="octavo", obj=Invocation(owns_process))
+
+
 def _complain(severity: str, message: object) -> None:
+    import typer
+
+    from octavo.cli.terminal import printable
+
     typer.echo(f"octavo: {severity}: {printable(' '.join(str(message).split()))}", err=True)

@@ -1,16 +1,14 @@
 """`octavo exec`"""
 
 import os
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import typer
 
-from octavo.compat.switch import MODELS_VARIABLE, RECORD_VARIABLE, switching_variables
-from octavo.errors import FileAccessError, InvalidValueError, MissingFileError
+from octavo.cli.launching import command_for, launch
+from octavo.compat.switch import MODELS_VARIABLE, RECORD_VARIABLE
+from octavo.errors import FileAccessError, InvalidValueError
 
 # Everything after the program's name is the program's.
 SETTINGS = {"allow_interspersed_args": False}
@@ -50,37 +48,12 @@ def execute(
     octavo quantize work
     octavo exec --models work app.py
     """
-    command = [*_command(program, is_module), *(arguments or ())]
-    environment = {**os.environ, **switching_variables(os.environ)}
+    command, variables = [*command_for(program, is_module=is_module), *(arguments or ())], {}
     if models:
-        environment[MODELS_VARIABLE] = str(_quantized_folder(models))
+        variables[MODELS_VARIABLE] = str(_quantized_folder(models))
     if record:
-        environment[RECORD_VARIABLE] = str(_writable_folder(record))
-    try:
-        # The program takes this process over, and so gets its signals. Windows cannot do that.
-        if context.obj == Invocation(owns_process=True) and os.name == "posix":
-            os.execve(command[0], command, environment)
-        raise typer.Exit(subprocess.run(command, env=environment, check=False).returncode)
-    except OSError as error:
-        raise FileAccessError(f'"{program}" cannot be run: {error.strerror}') from error
-
-
-def _command(program: str, is_module: bool) -> list[str]:
-    if is_module:
-        return [sys.executable, "-m", program]
-    found = shutil.which(program)
-    if program == "-" or (Path(program).exists() and not (found and _is_not_python(found))):
-        return [sys.executable, program]
-    if not found:
-        raise MissingFileError(f'"{program}" is neither a script nor a command on the PATH')
-    return [found]
-
-
-def _is_not_python(executable: str) -> bool:
-    """Whether a file is a native program, or a script for another interpreter."""
-    with Path(executable).open("rb") as file:
-        line = file.readline(256)
-    return b"\0" in line or (line.startswith(b"#!") and b"python" not in line)
+        variables[RECORD_VARIABLE] = str(_writable_folder(record))
+    launch(command, variables, owns_process=context.obj == Invocation(owns_process=True))
 
 
 def _quantized_folder(folder: Path) -> Path:
