@@ -1,11 +1,13 @@
 """Files of inputs as users save them, and files of outputs as they load them."""
 
+import zipfile
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 from octavo import OctavoError
-from octavo.formats.npz import read_feeds, write_outputs
+from octavo.formats.npz import read_feed_rows, read_feeds, write_outputs
 from octavo.graph.model import Port
 
 
@@ -24,6 +26,23 @@ def test_arrays_go_by_name_or_by_position(path):
         for named, unnamed in (({"mask": [2], "ids": [1]}, ()), ({}, ([1], [2]))):
             save(path, *unnamed, **named)
             assert read_feeds(path, inputs) == {"ids": [1], "mask": [2]}
+
+
+def test_appended_arrays_are_not_dropped(path):
+    with path.open("wb") as file:
+        np.save(file, [1, 2])
+        np.save(file, [3, 4])
+    with pytest.raises(OctavoError, match="several arrays one after another"):
+        read_feeds(path, ports(ids="int64"))
+    with pytest.raises(OctavoError, match="several arrays one after another"):
+        list(read_feed_rows(path, ports(ids="int64"), lambda _: True))
+
+
+def test_an_archive_made_on_macos(path):
+    np.savez(path, data=[3])
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("__MACOSX/._data.npy", b"\0\5")
+    assert read_feeds(path, ports(ids="int64")) == {"ids": [3]}
 
 
 def test_a_single_array_may_have_any_name(path):

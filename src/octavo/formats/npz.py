@@ -44,6 +44,7 @@ def read_feed_rows(
             for _ in range(min(map(len, outlines.values()))):
                 rows = {name: _next_like(x[:1], streams[name]) for name, x in outlines.items()}
                 yield _converted_all(rows, inputs)
+            _require_end(streams)
         else:
             yield _converted_all(_whole(streams), inputs)
 
@@ -51,7 +52,15 @@ def read_feed_rows(
 def _whole(streams: Mapping[str, IO[bytes]]) -> dict[str, Array]:
     for stream in streams.values():
         stream.seek(0)
-    return {name: np.lib.format.read_array(stream) for name, stream in streams.items()}
+    arrays = {name: np.lib.format.read_array(stream) for name, stream in streams.items()}
+    _require_end(streams)
+    return arrays
+
+
+def _require_end(streams: Mapping[str, IO[bytes]]) -> None:
+    """`np.save` can append to an open file, and NumPy then reads only the first array."""
+    if any(stream.read(len(_ONE_ARRAY)) == _ONE_ARRAY for stream in streams.values()):
+        raise ValueError("it holds several arrays one after another, which must be stacked")
 
 
 def _next_like(outline: Array, stream: IO[bytes]) -> Array:
@@ -120,6 +129,11 @@ def flattened(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
             yield f"{prefix}{key}", np.asarray(value)
 
 
+def _is_array(member: str) -> bool:
+    """macOS adds a twin of each file to the archives that it makes."""
+    return member.lower().endswith(".npy") and not member.startswith("__MACOSX/")
+
+
 @contextmanager
 def _streams(path: Path) -> Iterator[dict[str, IO[bytes]]]:
     """Open each array's .npy contents. What goes wrong in reading them is blamed on the file."""
@@ -131,7 +145,7 @@ def _streams(path: Path) -> Iterator[dict[str, IO[bytes]]]:
                 yield {"arr_0": file}
             elif signature == _ARCHIVE:
                 archive = stack.enter_context(zipfile.ZipFile(file))
-                members = (name for name in archive.namelist() if name.lower().endswith(".npy"))
+                members = filter(_is_array, archive.namelist())
                 yield {name[:-4]: stack.enter_context(archive.open(name)) for name in members}
             else:
                 raise ValueError("it is not an .npz or .npy file")
