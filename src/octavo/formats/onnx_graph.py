@@ -26,6 +26,7 @@ from octavo.formats.onnx_protobuf import (
 )
 from octavo.formats.onnx_schemas import check_against_schema, is_usual
 from octavo.formats.onnx_tensors import read_sparse, read_tensor
+from octavo.formats.unique_names import Names
 from octavo.graph.model import check_depth
 from octavo.graph.nodes import Graph, Node, Value, constant
 from octavo.ops.core.interpreter import blaming
@@ -68,13 +69,13 @@ class GraphReader:
         self.top_names = {item.name for item in (*graph.input, *graph.initializer)}
         self.top_names.update(sparse.values.name for sparse in graph.sparse_initializer)
         self.top_names.update(name for node in graph.node for name in node.output if name)
-        self.uses_of_name = dict.fromkeys(self.top_names, 0)
+        self.names = Names(self.top_names)
 
     def read(self, weights: dict[int, Array], given: Mapping[str, Value]) -> Graph:
         if self.functions:
             check_expansion(self.model.graph, self.functions)
         self.top_names.update(given)
-        self.uses_of_name |= dict.fromkeys(given, 0)
+        self.names.reserve(given)
         scope = Scope(_opsets(self.model.opset_import), names={**given})
         graph = self.graph(self.model.graph, scope, weights)
         if self.unknown:
@@ -244,16 +245,8 @@ class GraphReader:
         scope.names[name] = value
         if not scope.depth and value.name not in self.top_names:
             value.name = name
-        value.name = value.name or self.unique(name)
+        value.name = value.name or self.names.unique(name)
         return value
-
-    def unique(self, name: str) -> str:
-        candidate = name
-        while candidate in self.uses_of_name:
-            self.uses_of_name[name] += 1
-            candidate = f"{name}~{self.uses_of_name[name]}"
-        self.uses_of_name[candidate] = 0
-        return candidate
 
     def find(self, scope: Scope, name: str) -> Value | None:
         """Look a name up, which gives None for an input that a function's caller omitted."""
@@ -265,7 +258,7 @@ class GraphReader:
         if value is None or (value.is_constant and value not in self.overridable):
             return value
         if value not in scope.captures:
-            scope.captures[value] = Value(self.unique(name))
+            scope.captures[value] = Value(self.names.unique(name))
         return scope.captures[value]
 
     def require(self, scope: Scope, name: str) -> Value:

@@ -21,6 +21,7 @@ from onnx import (
 
 from octavo.dtypes.elements import element, name_of, to_onnx
 from octavo.formats.onnx_spellings import standardized
+from octavo.formats.unique_names import Names
 from octavo.graph.copying import all_nodes, captures_of
 from octavo.graph.model import SPELLINGS, Model, Port
 from octavo.graph.nodes import Graph, Node, Value
@@ -75,21 +76,6 @@ def _opset_needed(node: Node) -> int:
     return _BLOCKS_OPSET if has_nibbles or blocked else _LATER_FORMS.get(node.op, 0)
 
 
-class _Names:
-    """Gives out each name once."""
-
-    def __init__(self, taken: Sequence[str] = ()) -> None:
-        self._uses = dict.fromkeys(taken, 0)
-
-    def unique(self, wanted: str) -> str:
-        name = wanted
-        while name in self._uses:
-            self._uses[wanted] += 1
-            name = f"{wanted}~{self._uses[wanted]}"
-        self._uses[name] = 0
-        return name
-
-
 class _GraphWriter:
     """All constants belong to the main graph, from which bodies read them."""
 
@@ -97,7 +83,7 @@ class _GraphWriter:
         self.constants: dict[str, Value] = {}
         self.constant_names: dict[Value, str] = {}
         self._versions = versions
-        self._values, self._nodes = _Names([port.name for port in ports]), _Names()
+        self._values, self._nodes = Names([port.name for port in ports]), Names()
 
     def graph(self, graph: Graph, names: dict[Value, str], outputs: Sequence[str]) -> GraphProto:
         """`names` has those of the inputs. `outputs` are what the outputs must be called."""

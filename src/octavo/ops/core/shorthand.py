@@ -77,6 +77,12 @@ def require_rank(x: Value, rank: int, name: str) -> Shape:
     return x.shape
 
 
+def require_square(x: Value) -> None:
+    problem = f"the input has shape {list(x.shape)}, but must hold square matrices"
+    require_at_most(2, x.ndim, problem)
+    require_equal(x.shape[-2], x.shape[-1], problem)
+
+
 def require_shape(x: Value, shape: Sequence[Size], name: str) -> None:
     require_rank(x, len(shape), name)
     for actual, wanted in zip(x.shape, shape, strict=True):

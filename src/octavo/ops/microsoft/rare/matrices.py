@@ -3,21 +3,18 @@
 import numpy as np
 
 from octavo.dtypes.elements import Array
-from octavo.graph.assumptions import require_at_most, require_equal
 from octavo.graph.expression import Expr, apply
 from octavo.graph.nodes import TensorType, Value, constant
 from octavo.ops.core.build import compute, op
 from octavo.ops.core.operands import check_choice, widened
-from octavo.ops.core.shorthand import WIDE_FLOATS, require_rank
+from octavo.ops.core.shorthand import WIDE_FLOATS, require_rank, require_square
 from octavo.ops.core.table import composite, operator
 from octavo.ops.onnx.math.casting import cast_to
 from octavo.ops.onnx.math.matmul import oriented
 
 
 def _inverse_rule(x: Value) -> TensorType:
-    problem = f"the input has shape {list(x.shape)}, but must hold square matrices"
-    require_at_most(2, x.ndim, problem)
-    require_equal(x.shape[-2], x.shape[-1], problem)
+    require_square(x)
     return TensorType(x.dtype, x.shape)
 
 

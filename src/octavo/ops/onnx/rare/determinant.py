@@ -3,15 +3,13 @@
 import numpy as np
 
 from octavo.dtypes.elements import FLOATS, Array
-from octavo.graph.assumptions import require_at_most, require_equal
 from octavo.graph.nodes import TensorType, Value, constant
+from octavo.ops.core.shorthand import require_square
 from octavo.ops.core.table import operator
 
 
 def _determinant_rule(x: Value) -> TensorType:
-    problem = f"the input has shape {list(x.shape)}, but must end in a square matrix"
-    require_at_most(2, x.ndim, problem)
-    require_equal(x.shape[-2], x.shape[-1], problem)
+    require_square(x)
     return TensorType(x.dtype, x.shape[:-2])
 
 
