@@ -1,6 +1,7 @@
 """An ONNX model that was seen before opens without being parsed."""
 
 import shutil
+import sys
 
 import numpy as np
 import onnx
@@ -11,11 +12,11 @@ from support.small_models import MODELS, model_of
 
 import octavo
 from octavo.dtypes.elements import ONNX_NAMES, element
-from octavo.errors import InvalidModelError, MissingFileError
+from octavo.errors import FileAccessError, InvalidModelError, MissingFileError
 from octavo.formats import onnx_reader
 from octavo.formats.octavo_file import identify
 from octavo.formats.onnx_schemas import USUAL_OUTPUTS
-from octavo.session.sources import load
+from octavo.session.sources import load, loading
 
 SUM = "g (float[600] x) => (float[600] y) { y = Add(x, w) }"
 
@@ -82,6 +83,38 @@ def test_a_change_to_the_weights_is_seen(external, tmp_path):
         one.with_name("w").unlink()
         with pytest.raises(MissingFileError):
             added(one)
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_weights_are_read_on_demand_only_while_a_model_opens(external, tmp_path):
+    model, path = model_of(SUM, w=np.ones(600, np.float32)), tmp_path / "m.onnx"
+    onnx.save(model, path, save_as_external_data=external, location="w")
+    load(path)
+    sessions = [octavo.InferenceSession(path, fuse=fuse) for fuse in (False, True)]
+    with pytest.raises(FileAccessError, match="changed while"), loading(path) as loaded:
+        (weight,) = (value for value in loaded.identity.values if value.is_constant)
+        assert weight.constant[-1] == 1
+        (tmp_path / "w" if external else path).write_bytes(bytes(9000))
+        with pytest.raises(FileAccessError, match="changed while"):
+            weight.load()
+    assert [s.run(None, {"x": np.zeros(600, np.float32)})[0][-1] for s in sessions] == [1, 1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_original_weights_do_not_stay_beside_the_packed_ones(tmp_path):
+    products = " ".join(f"x{i + 1} = MatMul(x{i}, w{i})" for i in range(40))
+    weights = {f"w{i}": np.full((512, 512), i + 0.1, np.float32) for i in range(40)}
+    model = model_of(f"g (float[1, 512] x0) => (float[1, 512] x40) {{ {products} }}", **weights)
+    onnx.save(model, tmp_path / "m.onnx")
+    script = """
+        from octavo import InferenceSession
+        bytes(2**24) + b"glibc now keeps smaller blocks in its heap"
+        before = status("RssAnon")
+        session = InferenceSession(sys.argv[1])
+        print(status("RssAnon") - before)
+    """
+    first, later = (int(processes.run(script, tmp_path / "m.onnx")) for _ in range(2))
+    assert first < 42e6 + 30e6 and later < 42e6 + 15e6
 
 
 def test_reading_imports_only_what_it_needs(tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import heapq
 from collections.abc import Collection, Hashable, MutableMapping, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from octavo.formats.packed_weights import (
     Packing,
     Source,
 )
-from octavo.graph.dims import product
+from octavo.graph.dims import product, typical
 from octavo.graph.nodes import Value, topological_order
 from octavo.ops.core.interpreter import blaming
 from octavo.runtime.executor import contiguous
@@ -35,13 +36,13 @@ def load_constants(values: Sequence[Value], shared: Shared, *, owned: bool) -> l
     """
     packings = packings_among(values) if owned else {}
     kept = read_directly(values, packings) if packings else set()
+    # A weight is in memory twice while it is packed, so the largest goes before the others.
+    largest = heapq.nlargest(1, packings, key=lambda value: typical(product(value.shape)))
     with blaming("the model's constants"):
-        return [
-            load_packed(value, packings[value], shared, kept)
-            if value in packings
-            else _load(value, shared)
-            for value in values
-        ]
+        arrays = {value: _load(value, shared) for value in values if value not in packings}
+        for value in dict.fromkeys([*largest, *packings]):
+            arrays[value] = load_packed(value, packings[value], shared, kept)
+    return [arrays[value] for value in values]
 
 
 def packings_among(values: Sequence[Value]) -> dict[Value, Packing]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cache, partial
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 from octavo.dtypes.elements import Array, element, name_of
 from octavo.errors import InvalidModelError, OctavoError, UnsupportedError
@@ -16,7 +16,6 @@ from octavo.files import FilePath, Stamp
 from octavo.formats import file_facts
 from octavo.formats.container import (
     Container,
-    Entry,
     compact_json,
     dump_container,
     is_shape,
@@ -47,6 +46,18 @@ class Identity(NamedTuple):
     values: Sequence[Value]
     confirm: Callable[[], None] = lambda: None
     mapped: MappedFile | None = None
+
+
+class Stored(Protocol):
+    """A tensor in a file."""
+
+    @property
+    def dtype(self) -> str: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def array(self) -> Array: ...
 
 
 def identify(model: Model) -> Identity:
@@ -197,7 +208,7 @@ def _source_record(source: Source, encoder: Encoder) -> dict[str, Any]:
 
 
 def build_model(
-    description: dict[str, Any], entries: Mapping[str, Entry]
+    description: dict[str, Any], entries: Mapping[str, Stored]
 ) -> tuple[Model, list[Value]]:
     """Undo `describe`."""
     values = list(map(Value, description["values"]))

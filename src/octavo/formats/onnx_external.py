@@ -3,7 +3,7 @@
 import os
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -13,13 +13,15 @@ from octavo.dtypes.elements import Array
 from octavo.errors import InvalidModelError
 from octavo.files import Stamp, opened, refuse_change, refuse_pointer, stamp_of
 from octavo.formats.file_facts import settled_stamp
+from octavo.runtime.huge_pages import returnable_memory
 
 # huggingface_hub marks the folder in which all the repositories of a cache share their files.
 _SHARED_BLOBS_MARKER = ".huggingface-shared-blobs"
 
 
-def read_bytes(file: BinaryIO, count: int, label: str) -> Array:
-    buffer = np.empty(count, np.uint8)
+def read_bytes(file: BinaryIO, count: int, label: str, *, briefly: bool = False) -> Array:
+    """Bytes that are needed only `briefly` take memory that the next ones can use again."""
+    buffer = np.empty(count, np.uint8) if briefly else returnable_memory(count)
     if file.readinto(buffer) != count:  # type: ignore[attr-defined]
         raise InvalidModelError(f"{label} is truncated; download or copy it again")
     return buffer
@@ -47,6 +49,18 @@ class ModelFiles:
         self.found: dict[str, Path] = {}
         self.is_settled = True  # Whether any change to the external data will change its stamps.
         self._places: dict[int, tuple[weakref.ref[Array], Place]] = {}
+        # While this is set, weights may be read only when they are used. It ends with their files.
+        self.on_demand: ExitStack | None = None
+
+    @contextmanager
+    def reading_on_demand(self) -> Iterator[None]:
+        """Open a model and pack its weights in this block, so that the originals are never in
+        memory all at once. Those that are still wanted at its end are read then."""
+        try:
+            with ExitStack() as self.on_demand:
+                yield
+        finally:
+            self.on_demand = None
 
     def trace(self, array: Array, place: Place | None) -> None:
         """Note where an array was read from, without keeping it alive."""
@@ -62,8 +76,13 @@ class ModelFiles:
         with opened(path, role) as file:
             stamp = stamp_of(file.fileno())
             refuse_change(self.stamps.setdefault(path.resolve(), stamp), stamp, f'{role} "{path}"')
-            refuse_change(self._by_name.setdefault(path, stamp), stamp, f'{role} "{path}"')
+            self._by_name.setdefault(path, stamp)
+            self.refuse_change(path, file, role)
             yield file
+
+    def refuse_change(self, path: Path, file: BinaryIO, role: str) -> None:
+        """Raise unless an open file is as it was when that path was first opened."""
+        refuse_change(self._by_name[path], stamp_of(file.fileno()), f'{role} "{path}"')
 
     def read(self, fields: Mapping[str, str], needed: int, name: str) -> Array:
         """Return the bytes of the tensor `name`, whose `external_data` has these fields."""

@@ -9,8 +9,11 @@ from __future__ import annotations
 
 import io
 import json
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from octavo.dtypes.bit_fields import BITS, pack_bits
@@ -18,7 +21,7 @@ from octavo.dtypes.elements import Array, name_of
 from octavo.errors import InvalidModelError, UnsupportedError
 from octavo.formats.container import Entry, compact_json, stored_bytes
 from octavo.formats.file_facts import DigestInProgress
-from octavo.formats.octavo_file import Identity, build_model, describe, identity_of
+from octavo.formats.octavo_file import Identity, Stored, build_model, describe, identity_of
 from octavo.formats.onnx_external import ModelFiles, Place, read_bytes
 from octavo.formats.onnx_wire import tensor_contents
 from octavo.graph.model import Model
@@ -42,7 +45,9 @@ def open_onnx(source: bytes | None, files: ModelFiles) -> tuple[Model, Identity]
             DigestInProgress(file),
         )
         entry = cache.read(size_key) and cache.read(_key(digest.result()))
-        if entry and (known := _follow(json.loads(entry), file, files)):
+        if entry and (known := _follow(json.loads(entry), file, files, stack)):
+            if files.on_demand:
+                files.on_demand.enter_context(stack.pop_all())
             return known
         stack.enter_context(digest)
         from octavo.formats.onnx_reader import read_onnx
@@ -93,32 +98,69 @@ def _outline(
     return compact_json([digest, external, tensors, description]).encode()
 
 
-def _follow(outline: Any, file: BinaryIO, files: ModelFiles) -> tuple[Model, Identity] | None:
-    """Return None if the external data is not what the outline was made from."""
+def _follow(
+    outline: Any, file: BinaryIO, files: ModelFiles, stack: ExitStack
+) -> tuple[Model, Identity] | None:
+    """Return None if the external data is not what the outline was made from. The model is whole
+    once `stack` has been closed."""
     digest, external, tensors, description = outline
-    with ExitStack() as stack:
-        streams: dict[str | None, BinaryIO] = {None: file}
-        for location, stamp in external.items():
-            try:
-                path = files.find({"location": location}, "")
-                streams[location] = stack.enter_context(
-                    files.opened(path, "the external data file")
-                )
-            except (InvalidModelError, OSError):  # Reading the model will say which tensor it is.
-                return None
-            if list(files.stamps[path]) != stamp:
-                return None
+    streams: dict[str | None, BinaryIO] = {None: file}
+    paths: dict[str | None, Path | None] = {None: files.path}
+    for location, stamp in external.items():
+        try:
+            path = paths[location] = files.find({"location": location}, "")
+            streams[location] = stack.enter_context(files.opened(path, "the external data file"))
+        except (InvalidModelError, OSError):  # Reading the model will say which tensor it is.
+            return None
+        if list(files.stamps[path]) != stamp:
+            return None
 
-        def contents(place: Any) -> memoryview:
-            if isinstance(place, str):
-                return memoryview(bytes.fromhex(place))
-            location, offset, length = place
-            streams[location].seek(offset)
-            return read_bytes(streams[location], length, "the model").data
+    unread = stack.enter_context(_read_at_the_end())
 
-        entries = {
-            name: Entry(dtype, tuple(shape), BITS[dtype], contents(place))
-            for name, (dtype, shape, place) in tensors.items()
-        }
-    model, values = build_model(description, entries)
+    def read(place: Place, briefly: bool) -> Array:
+        """A plan that is made from these bytes will be cached, so they must be the digest's."""
+        stream, path = streams[place.location], paths[place.location]
+        stream.seek(place.offset)
+        try:
+            return read_bytes(stream, place.length, "the model", briefly=briefly)
+        finally:
+            if path:
+                files.refuse_change(path, stream, "the model file")
+
+    def entry(dtype: str, shape: list[int], place: Any) -> Stored:
+        if isinstance(place, str):
+            return Entry(dtype, tuple(shape), BITS[dtype], memoryview(bytes.fromhex(place)))
+        unread.add(weight := _Weight(dtype, tuple(shape), partial(read, Place(*place))))
+        return weight
+
+    model, values = build_model(description, {name: entry(*x) for name, x in tensors.items()})
     return model, Identity(digest, values)
+
+
+class _Weight:
+    """A constant that is read whenever it is used and not in memory, until it is told to `stay`."""
+
+    def __init__(self, dtype: str, shape: tuple[int, ...], read: Callable[[bool], Array]) -> None:
+        self.dtype, self.shape, self._read = dtype, shape, read
+        self._in_memory: Callable[[], Array | None] = lambda: None
+
+    def array(self) -> Array:
+        data = self._contents(briefly=True).data
+        return Entry(self.dtype, self.shape, BITS[self.dtype], data).array()
+
+    def stay(self) -> None:
+        contents = self._contents(briefly=False)
+        self._read = lambda briefly: contents
+
+    def _contents(self, *, briefly: bool) -> Array:
+        if (contents := self._in_memory()) is None:
+            self._in_memory = weakref.ref(contents := self._read(briefly))
+        return contents
+
+
+@contextmanager
+def _read_at_the_end() -> Iterator[weakref.WeakSet[_Weight]]:
+    """A weight that has given way to its packed form is gone from the set by then."""
+    yield (weights := weakref.WeakSet[_Weight]())
+    for weight in weights:
+        weight.stay()

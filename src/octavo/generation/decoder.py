@@ -23,7 +23,7 @@ from octavo.runtime.binding import allocate_outputs
 from octavo.runtime.decoding_step import DecodingStep
 from octavo.runtime.kv_cache import reserving_rows
 from octavo.session.feeds import input_types
-from octavo.session.sources import load, refuse_closed, release
+from octavo.session.sources import loading, refuse_closed, release
 from octavo.session.synthetic_inputs import invent_feeds
 
 # A prompt is read this many tokens at a time, which bounds the memory of its activations.
@@ -49,11 +49,10 @@ class Decoder:
     def __init__(
         self, path: Path, configured: Mapping[str, Any], threads: int | None, *, int8_cache: bool
     ) -> None:
-        loaded = load(path)
-        identity, self._mapped = loaded.identity, loaded.identity.mapped
-        self._release = weakref.finalize(self, release, identity.values)
-        self._release.atexit = False
-        with unchanged(self._mapped):
+        with loading(path) as loaded:
+            identity, self._mapped = loaded.identity, loaded.identity.mapped
+            self._release = weakref.finalize(self, release, identity.values)
+            self._release.atexit = False
             identity.confirm()
             self.signature = signature = read_signature(loaded.model, configured)
             nodes = loaded.model.graph.nodes()

@@ -13,6 +13,7 @@ from typing import Any, Literal, Self, TypedDict, Unpack, overload
 from octavo.dtypes.elements import Array
 from octavo.errors import InvalidTypeError, InvalidValueError
 from octavo.files import FilePath
+from octavo.garbage import collection_paused, return_free_memory
 from octavo.generation.decoder import MIN_CHUNK_TOKENS, Batch, Decoder
 from octavo.generation.model_files import SideFiles, find_model
 from octavo.generation.sampling import Sampler, Sampling, check_number
@@ -69,6 +70,7 @@ class TextGenerator:
     values take about a quarter of the memory, and long contexts decode sooner.
     """
 
+    @collection_paused()
     def __init__(
         self,
         model: FilePath,
@@ -82,11 +84,13 @@ class TextGenerator:
             check_number("threads", threads, 1, kind=Integral)
         path, files = find_model(model)
         self._vocabulary = Vocabulary(tokenizer, files)
+        return_free_memory()  # Parsing a tokenizer takes three times what it keeps.
         files = self._vocabulary.files
         configured: dict[str, Any] = {}
         for section in ((), ("inputs",), ("outputs",)):
             configured |= files.settings("genai_config.json", "model", "decoder", *section)
         self._decoder = Decoder(path, configured, threads, int8_cache=kv_cache == "int8")
+        return_free_memory()
         self._end_tokens = {*_end_tokens(files), *self._vocabulary.special_token("eos_token")}
         limits = _context_length(files), self._decoder.signature.rotary_length
         self.context_length: int | None = min(filter(None, limits), default=None)

@@ -1,6 +1,6 @@
 """Memory for packed weights. Each thread streams through them once a run, and with small pages a
 good part of that time goes into walking page tables. Most weights are smaller than a huge page, so
-they are placed side by side in slabs."""
+they are placed side by side in slabs. The originals get memory that is easy to give back."""
 
 from __future__ import annotations
 
@@ -50,3 +50,18 @@ def _from_slab(size: int) -> Array:
     # daemon threads may still be running.
     weakref.finalize(array, memory.madvise, mmap.MADV_DONTNEED, start, length).atexit = False
     return array
+
+
+def returnable_memory(size: int) -> Array:
+    """Return bytes that go back to the system once they are dropped. The C library would keep those
+    of a model's original weights, while their packed forms take as much again."""
+    if size < _SMALLEST:
+        return np.empty(size, np.uint8)
+    try:
+        memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise MemoryError(f"this process cannot get {size:,} bytes of memory") from error
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)

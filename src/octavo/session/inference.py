@@ -21,7 +21,7 @@ from octavo.jit.targets import named
 from octavo.ops.core.interpreter import fresh
 from octavo.session.engines import Engine, open_engine
 from octavo.session.feeds import checked_inputs, input_types
-from octavo.session.sources import Reference, load, refuse_closed, release
+from octavo.session.sources import Reference, loading, refuse_closed, release
 
 if TYPE_CHECKING:
     from octavo.engine.diagnostics.checking import Agreement
@@ -51,19 +51,18 @@ class Session:
         files: ModelFiles | None = None,
     ) -> None:
         self._threads, self._fuse, self._sizes = threads, fuse, dict(sizes or {})
-        self._loaded = load(model, files)
-        self._model, self._mapped = self._loaded.model, self._loaded.identity.mapped
+        with loading(model, files) as self._loaded:
+            self._model, self._mapped = self._loaded.model, self._loaded.identity.mapped
+            self._release = weakref.finalize(self, release, self._loaded.identity.values)
+            self._release.atexit = False
+            self._inputs = [_resized(port, self._sizes) for port in self._model.inputs]
+            self._engine: Engine | None = self._open(self._model.graph, self._inputs)
         self.files: tuple[Path, ...] = self._loaded.files
-        self._release = weakref.finalize(self, release, self._loaded.identity.values)
-        self._release.atexit = False
-        self._inputs = [_resized(port, self._sizes) for port in self._model.inputs]
         self._input_names = [port.name for port in self._inputs]
         self._positions = {port.name: i for i, port in enumerate(self._model.outputs)}
         self._output_names = [port.name for port in self._model.outputs]
         self._inferred: list[Port] | None = None
         self._overriding: dict[tuple[Value, ...], Engine] = {}
-        with unchanged(self._mapped):
-            self._engine: Engine | None = self._open(self._model.graph, self._inputs)
 
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
         """Return the named outputs, or all of them if `output_names` is None or empty."""

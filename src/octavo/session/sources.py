@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from octavo.errors import ClosedError, InvalidModelError
 from octavo.files import FilePath, opened
 from octavo.formats.container import is_container
+from octavo.formats.mapping import unchanged
 from octavo.formats.octavo_file import Identity, dump_octavo, identify, read_octavo
 from octavo.formats.onnx_external import ModelFiles
 from octavo.formats.onnx_outline import open_onnx
@@ -76,6 +78,15 @@ def load(source: Source | Reference, files: ModelFiles | None = None) -> Loaded:
 
         identity = identify(model := read_onnx(source, files))
     return Loaded(model, identity, None, tuple(files.stamps))
+
+
+@contextmanager
+def loading(source: Source | Reference, files: ModelFiles | None = None) -> Iterator[Loaded]:
+    """Load a model for a block that compiles it. Only afterwards is it free of an ONNX file."""
+    with (files := files or model_files(source)).reading_on_demand():
+        loaded = load(source, files)
+        with unchanged(loaded.identity.mapped):
+            yield loaded
 
 
 def release(values: Iterable[Value]) -> None:
