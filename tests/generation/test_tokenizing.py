@@ -4,6 +4,7 @@ import json
 
 import pytest
 from support.decoders import byte_codec, byte_tokenizer, tokenizer_of
+from tokenizers import Tokenizer
 
 from octavo.errors import InvalidModelError, InvalidValueError
 from octavo.generation.chat_template import ChatTemplate
@@ -46,6 +47,11 @@ def test_a_prompt_is_neither_cut_nor_padded(tmp_path):
     saved |= {"truncation": cut, "padding": {"strategy": {"Fixed": 9}, **pad}}
     (tmp_path / "tokenizer.json").write_text(json.dumps(saved))
     assert Vocabulary(tmp_path, SideFiles()).encode("abcd", {}) == [64, 65, 66, 67]
+    own = Tokenizer.from_str(json.dumps(saved))
+    compiled = [own.compile()] if hasattr(own, "compile") else []  # From version 1 on.
+    for given in (own, *compiled):
+        assert Vocabulary(given, SideFiles()).encode("abcd", {}) == [64, 65, 66, 67]
+    assert own.padding and own.truncation
 
 
 def test_templates_have_the_dialect_of_transformers():

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -25,30 +25,27 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Any, model_files: SideFiles) -> None:
         with needing_extra():
-            from tokenizers import Tokenizer
+            import tokenizers
 
         self.files, given = model_files, {}
         if hasattr(tokenizer, "backend_tokenizer"):  # It is from transformers.
             given = {"chat_template": tokenizer.chat_template, **tokenizer.special_tokens_map}
             tokenizer = tokenizer.backend_tokenizer
-        if isinstance(tokenizer, Tokenizer):
-            text = tokenizer.to_str()
-        elif tokenizer is not None:
+        if isinstance(tokenizer, tokenizers.Tokenizer):
+            tokenizer = _parsed(tokenizer.to_str())  # The caller's own must keep its settings.
+        elif tokenizer is None:
+            if not (found := model_files.path("tokenizer.json")):
+                raise MissingFileError(
+                    f'there is no tokenizer.json in "{model_files.folders[0]}"; '
+                    "give the tokenizer as a file, a folder or a Hub name"
+                )
+            tokenizer = _parsed(read_text(found))
+        elif not isinstance(tokenizer, getattr(tokenizers, "CompiledTokenizer", ())):
             path, own = find_tokenizer(tokenizer)
-            text, self.files = read_text(path), SideFiles(*model_files.folders, *own.folders)
-        elif found := model_files.path("tokenizer.json"):
-            text = read_text(found)
-        else:
-            raise MissingFileError(
-                f'there is no tokenizer.json in "{model_files.folders[0]}"; '
-                "give the tokenizer as a file, a folder or a Hub name"
-            )
-        try:
-            self._tokenizer = _without_length_limits(Tokenizer.from_str(text))
-        except Exception as error:  # The library has no class of its own.
-            raise InvalidModelError(
-                f"the tokenizer is not a valid tokenizer.json: {error}"
-            ) from None
+            self.files = SideFiles(*model_files.folders, *own.folders)
+            tokenizer = _parsed(read_text(path))
+        self._tokenizer, self._encode = tokenizer, _without_length_limits(tokenizer)
+        self.decode: Callable[[list[int]], str] = tokenizer.decode  # It skips special tokens.
         self._size = self._tokenizer.get_vocab_size()
 
         settings = self.files.settings("special_tokens_map.json")
@@ -111,21 +108,28 @@ class Vocabulary:
             text.encode()
         except UnicodeEncodeError as error:
             raise InvalidValueError(f"the prompt is not valid Unicode: {error}") from None
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
-
-    def decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens, skip_special_tokens=True)
+        return self._encode(text, add_special_tokens=add_special_tokens).ids
 
 
-def _without_length_limits(tokenizer: Any) -> Any:
-    """Return what encodes and decodes with no padding or truncation. From version 1 of `tokenizers`
-    that is a compiled tokenizer; `transformers` requires an earlier version."""
-    if hasattr(tokenizer, "compile"):
-        tokenizer.padding = tokenizer.truncation = None
-        return tokenizer.compile()
+def _parsed(text: str) -> Any:
+    """Return what encodes and decodes. From version 1 of `tokenizers` that is a compiled tokenizer;
+    `transformers` requires an earlier version."""
+    from tokenizers import Tokenizer
+
+    try:
+        tokenizer = Tokenizer.from_str(text)
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+    except Exception as error:  # The library has no class of its own.
+        raise InvalidModelError(f"the tokenizer is not a valid tokenizer.json: {error}") from None
+
+
+def _without_length_limits(tokenizer: Any) -> Callable[..., Any]:
+    """Return a function that encodes with no padding or truncation."""
+    if not hasattr(tokenizer, "no_padding"):
+        return partial(tokenizer.encode, padding=None, truncation=None)
     tokenizer.no_padding()
     tokenizer.no_truncation()
-    return tokenizer
+    return tokenizer.encode
 
 
 def _default_template(entry: Any) -> str | None:
