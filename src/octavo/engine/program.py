@@ -306,4 +306,4 @@ class Variant:
         return self.executor.bind((*shapes,))
 
     def run(self, binding: Binding, arguments: Sequence[Array]) -> list[Array]:
-        return self.executor.run(binding, arguments)
+        return self.executor.run(binding, arguments) if self.stage.results else []
