@@ -5,13 +5,14 @@ from unittest import mock
 import numpy as np
 import pytest
 from support.kernels import check
-from support.nets import Net, scales, whole_range
+from support.nets import Net, normal, scales, step_kinds, whole_range
+from support.targets import EVERY_TARGET, choosing
 
-from octavo.compiler.lowering import gemm
 from octavo.jit.targets import TARGETS
-from octavo.kernels.gemm.microkernel import Problem
+from octavo.kernels.gemm.driver import Gemm
+from octavo.kernels.gemm.microkernel import Problem, Tile
 from octavo.kernels.gemm.microkernels import choose_microkernel
-from octavo.kernels.gemm.microkernels.amx import AmxMicrokernel
+from octavo.kernels.gemm.microkernels.amx import AmxMicrokernel, AmxTile
 from octavo.kernels.gemm.microkernels.dot_i8 import DotMicrokernel
 
 U8, I8 = np.uint8, np.int8
@@ -33,13 +34,12 @@ def test_small_products_keep_the_dot_product(m, n, k, kind):
 
 
 def check_on_tiles(net, outputs, kind, *more_feeds):
-    def choose(target, problem):
-        chosen = choose_microkernel(target, problem)
-        assert chosen is AmxMicrokernel or not target.tile_registers
-        return chosen
-
-    with mock.patch.object(gemm, "choose_microkernel", choose):
-        return check(net, outputs, kind, *more_feeds, on=["amx"])
+    """Return the results, and the tiles that the plan has."""
+    with choosing(EVERY_TARGET["amx"]), mock.patch.object(Gemm, "of", wraps=Gemm.of) as planned:
+        step_kinds(net.program(*outputs if isinstance(outputs, list) else [outputs]), net.feeds)
+    tiles = [x for call in planned.call_args_list for x in call.args if isinstance(x, Tile)]
+    assert any(isinstance(tile, AmxTile) for tile in tiles)
+    return check(net, outputs, kind, *more_feeds, on=["amx"]), tiles
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_every_depth_of_weights_that_are_fed():
 def test_a_sum_beyond_32_bits_wraps():
     net, depth = Net(), 70_000
     x, w = np.full((5, depth), 255, U8), np.full((depth, 17), -128, I8)
-    (result,) = check_on_tiles(net, net.MatMulInteger(net.input(x), w), "matmul")
+    (result,), _ = check_on_tiles(net, net.MatMulInteger(net.input(x), w), "matmul")
     assert (result == 2**32 - depth * 255 * 128).all()
 
 
@@ -97,6 +97,18 @@ def test_products_of_the_same_rows():
     x = net.input(whole_range(rng, U8, 70, 100), "m")
     products = [net.MatMulInteger(x, whole_range(rng, I8, 100, n), U8(9)) for n in (192, 64, 64)]
     check_on_tiles(net, products, "matmul", [whole_range(rng, U8, 1, 100)])
+
+
+def test_a_decoder_has_a_tile_for_one_row_too():
+    rng, net = np.random.default_rng(4), Net()
+
+    def feeds(m):
+        return [whole_range(rng, U8, m, 72), normal(rng, 1, 2, 3, 8), normal(rng, 1, 2, m, 8)]
+
+    x, past, new = map(net.input, feeds(40), ("m", "_ _ past", "_ _ m"))
+    y = net.MatMulInteger(x, whole_range(rng, U8, 72, 256), U8(9), U8(100))
+    _, tiles = check_on_tiles(net, [y, net.Concat(past, new, axis=2)], "matmul", feeds(1))
+    assert min(tile.height for tile in tiles) == 1
 
 
 @pytest.mark.parametrize(
