@@ -205,7 +205,7 @@ class Decoder:
             if (axis := state.token_axis) is not None:
                 parts = [self._padded(part, axis, max(lengths)) for part in parts]
             states.append(np.concatenate(parts, axis=state.batch_axis))
-        return Batch(states, lengths, max(sequence.reserved for sequence in sequences))
+        return Batch(states, lengths)
 
     def _padded(self, cache: Array, axis: int, length: int) -> Array:
         widths, missing = [(0, 0)] * cache.ndim, length - cache.shape[axis]

@@ -50,6 +50,10 @@ class _Sequence:
     text: TextStream
     is_finished: bool = False
 
+    @property
+    def reserved(self) -> int:
+        return min(self.limit, len(self.tokens) + _MAX_RESERVED_TOKENS)
+
     def advance(self, logits: Array) -> str:
         """Choose a token, and return the text that is now certain."""
         token = self.sampler.choose(logits)
@@ -218,7 +222,7 @@ class TextGenerator:
                 together.append(sequence)
         yield from (together[i : i + _MAX_BATCH] for i in range(0, len(together), _MAX_BATCH))
 
-    def _prefill(self, sequence: _Sequence) -> tuple[Batch, Array]:
+    def _prefill(self, sequence: _Sequence, reserved: int) -> tuple[Batch, Array]:
         """Read a prompt, but for the start that it shares with the latest sequence."""
         tokens, switch = sequence.tokens, self._decoder.signature.switch_length
         try:
@@ -231,13 +235,13 @@ class TextGenerator:
         if switch and len(earlier) > switch >= shared:
             shared = 0
         batch = self._decoder.rewind(batch, shared)
-        batch.reserved = min(sequence.limit, len(tokens) + _MAX_RESERVED_TOKENS)
+        batch.reserved = reserved
         return batch, self._decoder.prefill(batch, tokens)
 
     def _decode_alone(self, sequence: _Sequence) -> Iterator[str]:
         if sequence.is_finished:
             return
-        batch, logits = self._prefill(sequence)
+        batch, logits = self._prefill(sequence, sequence.reserved)
         try:
             yield sequence.advance(logits)
             with closing(self._decoder.follow(batch, sequence.tokens)) as steps:
@@ -254,11 +258,12 @@ class TextGenerator:
             return
         singles = []
         for sequence in group:
-            single, logits = self._prefill(sequence)
+            single, logits = self._prefill(sequence, len(sequence.tokens))
             self._latest.append((list(sequence.tokens), replace(single)))
             yield sequence, sequence.advance(logits)
             singles.append(single)
         batch = self._decoder.join(singles)
+        batch.reserved = max(sequence.reserved for sequence in group)
         del singles, single
         while rows := [row for row, sequence in enumerate(group) if not sequence.is_finished]:
             if len(rows) < len(group):
