@@ -24,7 +24,7 @@ from octavo.runtime.decoding_step import DecodingStep
 from octavo.runtime.kv_cache import reserving_rows
 from octavo.session.feeds import input_types
 from octavo.session.sources import loading, refuse_closed, release
-from octavo.session.synthetic_inputs import invent_feeds
+from octavo.session.synthetic_inputs import invent_shapes
 
 # A prompt is read this many tokens at a time, which bounds the memory of its activations.
 CHUNK_TOKENS = 256
@@ -250,10 +250,10 @@ def _empty_states(
     plan = program.variants[0].executor.plan if program.variants else None
     names = {size for s in states if s.token_axis is not None for size in (s.port.shape or ())[3:]}
     sizes = {name: head_size for name in names if isinstance(name, str) and head_size}
-    invented = invent_feeds(ports, sizes, plan)
+    invented = invent_shapes(ports, sizes, plan)
     arrays = []
     for state in states:
-        shape = list(invented[state.port.name].shape)
+        shape = list(invented[state.port.name])
         if not isinstance((state.port.shape or ())[state.batch_axis], int):
             shape[state.batch_axis] = 1
         if state.token_axis is not None:

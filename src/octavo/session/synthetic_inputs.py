@@ -1,5 +1,7 @@
 """Plausible inputs for a model that comes with none, going by the conventions of exporters."""
 
+from __future__ import annotations
+
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -26,6 +28,19 @@ _VOCABULARY = 16
 
 
 def invent_feeds(ports: Sequence[Port], dims: Dims, plan: Plan | None = None) -> dict[str, Array]:
+    shapes = invent_shapes(ports, dims, plan)
+    needed = sum(8 * math.prod(shape) for shape in shapes.values())
+    if needed > physical_memory():
+        raise TooLargeError(f"inventing inputs of these sizes needs {needed:,} bytes")
+    ports, random = [port for port in ports if port.name in shapes], np.random.default_rng(0)
+    lengths = _lengths(ports, lambda port: shapes[port.name])
+    return {
+        port.name: _values(port, shapes[port.name], *lengths, random).astype(element(port.dtype))
+        for port in ports
+    }
+
+
+def invent_shapes(ports: Sequence[Port], dims: Dims, plan: Plan | None = None) -> dict[str, Shape]:
     """`dims` has sizes of named dimensions, and whole shapes of inputs. Other sizes are guessed,
     and then corrected where the model's plan requires something of them."""
     ports = [port for port in ports if not port.type.startswith("optional")]
@@ -45,18 +60,12 @@ def invent_feeds(ports: Sequence[Port], dims: Dims, plan: Plan | None = None) ->
         declared = (n if isinstance(n, int) else free[i] for i, n in enumerate(port.shape or ()))
         return whole.get(port.name) or tuple(declared)
 
-    tokens = next(filter(_is_tokens, ports), None)
-
-    def lengths() -> tuple[int, int]:
-        past = next((shape_of(port)[-2] for port in ports if _is_cache(port)), 0)
-        return past, shape_of(tokens)[1] if tokens else 1
-
     # A decoder's mask covers the past as well as the new tokens.
     shared = {key for port in ports if not _is_mask(port) for _, key in _free_axes(port)}
-    for port in filter(_is_mask, ports) if tokens else ():
+    for port in filter(_is_mask, ports) if any(map(_is_tokens, ports)) else ():
         last = dict(_free_axes(port)).get(len(port.shape or ()) - 1)
         if last and last not in fixed | shared and "encoder" not in port.name:
-            sizes[last] = sum(lengths())
+            sizes[last] = sum(_lengths(ports, shape_of))
 
     if plan and [len(places) for places in plan.inputs] == [len(shape_of(p)) for p in ports]:
 
@@ -64,15 +73,13 @@ def invent_feeds(ports: Sequence[Port], dims: Dims, plan: Plan | None = None) ->
             return guard_values(plan, [*map(shape_of, ports)])
 
         _satisfy(guards, sizes, [key for key in reversed(sizes) if key not in fixed])
+    return {port.name: shape_of(port) for port in ports}
 
-    needed = sum(8 * math.prod(shape_of(port)) for port in ports)
-    if needed > physical_memory():
-        raise TooLargeError(f"inventing inputs of these sizes needs {needed:,} bytes")
-    random = np.random.default_rng(0)
-    return {
-        port.name: _values(port, shape_of(port), *lengths(), random).astype(element(port.dtype))
-        for port in ports
-    }
+
+def _lengths(ports: Sequence[Port], shape_of: Callable[[Port], Shape]) -> tuple[int, int]:
+    """Return the numbers of past tokens and of new ones."""
+    past = next((shape_of(port)[-2] for port in ports if _is_cache(port)), 0)
+    return past, next((shape_of(port)[1] for port in ports if _is_tokens(port)), 1)
 
 
 def _satisfy(guards: Callable[[], list[int]], sizes: dict[Key, int], free: Sequence[Key]) -> None:
