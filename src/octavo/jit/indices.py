@@ -78,8 +78,9 @@ class Odometer:
     def position(self) -> list[Vec]:
         return [variable.value for variable in self._position]
 
-    def advance(self, condition: Vec | int = 1) -> None:
-        carry = self._b.index(condition)
+    def advance(self, steps: Vec | int = 1) -> None:
+        """Go on along the last axis, at most to the start of its next turn."""
+        carry = self._b.index(steps)
         for position, size in zip(self._position[:0:-1], self._shape[:0:-1], strict=True):
             if not is_constant(size, 1):
                 moved = position.value + carry

@@ -13,7 +13,7 @@ import numpy as np
 from octavo.compiler.filters import centred
 from octavo.compiler.fusion import Chain
 from octavo.compiler.lowering.epilogues import complete, whole_tail
-from octavo.compiler.lowering.gemm import GemmOperands, add_step, describe
+from octavo.compiler.lowering.gemm import GemmOperands, add_step, as_gemm, describe
 from octavo.compiler.lowering.gemm_operands import Weights, packed_zero_points
 from octavo.compiler.lowering.layout import channels_last
 from octavo.compiler.lowering.schedule import NoKernel, Schedule
@@ -26,7 +26,6 @@ from octavo.jit.values import F32, I8, I32, LANES
 from octavo.kernels.access import Access
 from octavo.kernels.conv.depthwise import Depthwise, fits_float32
 from octavo.kernels.conv.depthwise_i8 import DotDepthwise
-from octavo.kernels.gemm.driver import Gemm
 from octavo.kernels.gemm.epilogue import Epilogue
 from octavo.kernels.gemm.im2col import WindowAxis
 from octavo.ops.core.build import call
@@ -52,12 +51,9 @@ def convolution(schedule: Schedule, chains: Sequence[Chain]) -> None:
     if _is_depthwise(node, window):
         _depthwise(schedule, chain, window, source)
         return
-    draft = _as_gemm(schedule, node, window, source).draft(chain, whole_tail(schedule, chain))
+    draft = _gemm_operands(schedule, node, window, source).draft(chain, whole_tail(schedule, chain))
     # Images have many rows, so code for fewer heights of tile costs them little.
-    tile = replace(draft.tile, coarse=True)
-    kernel = as_winograd(schedule, draft) or Gemm.of(
-        schedule.target, draft.batch, draft.source, tile, [draft.section]
-    )
+    kernel = as_winograd(schedule, draft) or as_gemm(schedule, [draft], coarse=True)
     add_step(schedule, kernel, "conv", [draft])
 
 
@@ -70,7 +66,7 @@ def _is_depthwise(node: Node, window: Window) -> bool:
     return apart and known and exact and x.ndim <= 4 and _is_compact(window)
 
 
-def _as_gemm(schedule: Schedule, node: Node, window: Window, source: View) -> GemmOperands:
+def _gemm_operands(schedule: Schedule, node: Node, window: Window, source: View) -> GemmOperands:
     (x, w), groups = node.operands[:2], node.attributes["group"]
     columns, zero_points, weight_zero_points = w.shape[0] // groups, None, None
     if given := node.input(2):

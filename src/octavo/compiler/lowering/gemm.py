@@ -26,6 +26,7 @@ from octavo.kernels.gemm.gemv import GemmOrGemv
 from octavo.kernels.gemm.im2col import Im2col, WindowAxis
 from octavo.kernels.gemm.microkernel import Operands, Problem, Tile
 from octavo.kernels.gemm.microkernels import choose_microkernel
+from octavo.kernels.gemm.short import ShortGemm
 from octavo.runtime.buffers import View, merge_axes
 from octavo.runtime.kernel import Kernel
 
@@ -123,6 +124,15 @@ class GemmOperands:
         return None
 
 
+def as_gemm(schedule: Schedule, drafts: Sequence[Draft], *, coarse: bool = False) -> Kernel:
+    """Return the kernel for any number of rows. `coarse` is as for `Tile`."""
+    first, sections = drafts[0], [draft.section for draft in drafts]
+    if len(drafts) == 1 and ShortGemm.suits(first.source, first.section):
+        return ShortGemm.of(schedule.target, first.batch, first.source, first.section)
+    tile = replace(first.tile, coarse=coarse)
+    return Gemm.of(schedule.target, first.batch, first.source, tile, sections)
+
+
 def add_step(schedule: Schedule, kernel: Kernel, kind: str, drafts: Sequence[Draft]) -> None:
     node, problem = drafts[0].chain.anchor, drafts[0].problem
     summary = describe(schedule, node)
@@ -185,13 +195,12 @@ def _add_products(schedule: Schedule, drafts: Sequence[Draft]) -> None:
     """Add one step, with a GEMV if its weights are wide and it has one row or the model decodes."""
     first, sections = drafts[0], [draft.section for draft in drafts]
     m, tile = first.source.m, first.section.microkernel.gemv_tile()
-    kernel: Kernel
-    kernel = gemm = Gemm.of(schedule.target, first.batch, first.source, first.tile, sections)
+    kernel = as_gemm(schedule, drafts)
     is_wide = any(isinstance(x.n, int) and x.n >= _MIN_STREAMED for x in sections)
     if tile and is_wide and (m == 1 or (schedule.caches and isinstance(m, Dim))):
         one_row = replace(first.source, shape=(1,) * len(first.source.shape))
         gemv = Gemm.of(schedule.target, first.batch, one_row, tile, sections)
-        kernel = gemv if m == 1 else GemmOrGemv(gemm, gemv)
+        kernel = gemv if m == 1 else GemmOrGemv(m, kernel, gemv)
     add_step(schedule, kernel, "matmul", drafts)
 
 

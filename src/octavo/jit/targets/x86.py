@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -22,13 +22,17 @@ def _capped(x: Vec) -> Vec:
     return (x > 1024.0).select(1024.0, x)
 
 
+def _in_parts(lanes: int, x: Vec, zero_point: Vec, fits_int32: bool) -> Vec:
+    from octavo.jit.values import join
+
+    pairs = ((x[i : i + lanes], zero_point[i : i + lanes]) for i in range(0, x.lanes, lanes))
+    parts: list[Any] = [x.b.target.to_bytes(*pair, fits_int32=fits_int32) for pair in pairs]
+    return join(parts)
+
+
 def _pack_to_bytes(x: Vec, zero_point: Vec) -> Vec:
     from octavo.jit.values import join
 
-    if x.lanes > 32:
-        return join(
-            [_pack_to_bytes(x[part], zero_point[part]) for part in (slice(32), slice(32, None))]
-        )
     apply, dtype, fours = x.b.target.in_pieces, zero_point.dtype, x.lanes // 4
     whole = apply("llvm.x86.avx.cvt.ps2dq.256", 32, _I32, x)
     # A pack works on each half of its registers, so it leaves groups of four out of order.
@@ -89,6 +93,8 @@ class Avx2(Target):
         return join(total.b.assembly(text, "=&x,=&x,x,x,0,1", accumulators, terms))
 
     def to_bytes(self, x: Vec, zero_point: Vec, *, fits_int32: bool) -> Vec | None:
+        if x.lanes > 32:
+            return _in_parts(32, x, zero_point, fits_int32)
         return _pack_to_bytes(x if fits_int32 else _capped(x), zero_point)
 
     def byte_shuffle(self) -> Callable[[Vec, Vec], Vec] | None:
@@ -121,6 +127,8 @@ class Avx512(Avx2):
         """Two or four vectors pack as they do on AVX2. One narrows in a single instruction."""
         from octavo.jit.values import join
 
+        if x.lanes > 64:
+            return _in_parts(64, x, zero_point, fits_int32)
         if x.lanes not in (32, 64):
             return None
         apply, dtype, fours = self.in_pieces, zero_point.dtype, x.lanes // 4

@@ -27,7 +27,7 @@ from octavo.kernels.access import Access, StagedPointer, emitted
 from octavo.kernels.conv.minimal_filtering import Combination, Filtering, nested_planes
 from octavo.kernels.gemm.core import MultiplyPanels, list_lines
 from octavo.kernels.gemm.epilogue import Epilogue, EpilogueEmitter
-from octavo.kernels.gemm.im2col import Im2col, Window, WindowAxis
+from octavo.kernels.gemm.im2col import Im2col, WindowAxis, Windows
 from octavo.kernels.gemm.microkernel import Block, Tile
 from octavo.kernels.gemm.microkernels.f32 import FloatMicrokernel
 from octavo.runtime.kernel import Job, Kernel, Regions, Subroutine, even_tasks, unknown
@@ -264,7 +264,7 @@ class TransformPatches(Subroutine):
         self.pixels[0] = listed.value
         along = zip(patches.first_output(cursor.position), patches.filterings, strict=True)
         following = [cursor.position[0], *(at // how.outputs for at, how in along)]
-        b.ret(Window(patches.windows, following).frontier().address)
+        b.ret(Windows(patches.windows, following).frontier().address)
 
     def _inputs(self, image: Vec, y: Vec, x: Vec) -> tuple[Pointer, list[Vec]]:
         """Return a patch's corner and its steps: in the source, or in a copy if it has padding."""

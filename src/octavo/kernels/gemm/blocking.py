@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass
 from functools import reduce
 
-from octavo.graph.dims import Size, abbreviated, ceil_div, maximum, minimum
+from octavo.graph.dims import Size, abbreviated, ceil_div, maximum, minimum, round_up
 from octavo.graph.memoizing import memoized
 from octavo.jit.indices import planned
 from octavo.jit.values import Index
@@ -23,6 +23,7 @@ from octavo.runtime.staging import always_at_run_time
 _CACHE = abbreviated(CACHE_BYTES + (1 - minimum(1, CACHE_BYTES)) * 2**19)
 _SHARED_BYTES, _UNSHARED_BYTES = 3 * _CACHE // 4, minimum(_CACHE // 2, 2**18)
 _MAX_ROWS = 204
+_SHORT_CHUNK_BYTES, _SHORT_BLOCK_BYTES = 256, 2**15
 # Fetching a row takes as long as multiplying it by this many columns, and likewise for a column.
 _ROW_COST, _COLUMN_COST = 10, 3
 # With fewer rows than this, a block's time goes into reading the weights.
@@ -64,15 +65,39 @@ def blocking_for(
     # With a short K a task takes a cache line of bytes, and with a long one it balances more
     # finely.
     chunk = tile.width * maximum(1, minimum(4 // tile.vectors, 1024 // maximum(1, k)))
+    is_short = tile.height == 1 or (isinstance(m, int) and m <= min(2 * tile.height, 16))
+    return _divided(batch, (m, n, k), columns, (max_rows, chunk), tile.row_unit, is_short=is_short)
+
+
+@memoized
+def short_blocking_for(batch: Index, m: Index, n: Index, k: Index, row_bytes: Index) -> Blocking:
+    """With a short K, a task takes several tiles of columns, or it would be over too soon. Its rows
+    and their results about fill the first-level cache."""
+    batch, m, n, k, row_bytes = (abbreviated(planned(x)) for x in (batch, m, n, k, row_bytes))
+    widest = 64 * maximum(1, _SHORT_CHUNK_BYTES // maximum(1, row_bytes))
+    chunk = abbreviated(round_up(ceil_div(n, ceil_div(n, widest)), 64))
+    max_rows = maximum(1, _SHORT_BLOCK_BYTES // 16 // (row_bytes + minimum(n, chunk))) * 16
+    return _divided(batch, (m, n, k), n, (abbreviated(max_rows), chunk), Tile.row_unit)
+
+
+def _divided(
+    batch: Size,
+    sizes: tuple[Size, Size, Size],
+    columns: Size,
+    task: tuple[Size, Size],
+    row_unit: int,
+    *,
+    is_short: bool = False,
+) -> Blocking:
+    """`sizes` are M, the largest N and K. `task` is a block's most rows and a chunk's columns."""
+    (m, n, k), (max_rows, chunk) = sizes, task
     chunks = abbreviated(ceil_div(n, chunk))
     min_blocks = abbreviated(maximum(1, ceil_div(m, max_rows)))
-    search = _Search(batch, m, min_blocks, columns, maximum(1, chunks), tile.row_unit)
-    is_short = tile.height == 1 or (isinstance(m, int) and m <= min(2 * tile.height, 16))
+    search = _Search(batch, m, min_blocks, columns, maximum(1, chunks), row_unit)
     # No more threads will come than the step has work for.
     work = abbreviated(batch * (m + 4)) * abbreviated(columns * k) // (40 * CYCLES_PER_THREAD)
     ways = 1 if is_short else search.best_ways(abbreviated(minimum(THREADS, maximum(1, work))))
-    sizes = (max_rows, *search.cut(ways), chunks, chunk)
-    return Blocking(*map(always_at_run_time, sizes))
+    return Blocking(*map(always_at_run_time, (max_rows, *search.cut(ways), chunks, chunk)))
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
 
 from octavo.jit.builder import Builder
 from octavo.jit.indices import Odometer
@@ -16,7 +15,7 @@ from octavo.jit.memory import Pointer
 from octavo.jit.values import I64, U8, Index, Multiple, Vec
 from octavo.kernels.access import Access
 from octavo.kernels.gemm.epilogue import Line
-from octavo.kernels.gemm.im2col import Im2col, Window
+from octavo.kernels.gemm.im2col import Im2col, Windows
 from octavo.kernels.gemm.microkernel import Block, Microkernel, Tile
 from octavo.runtime.kernel import Regions, Subroutine, unknown
 
@@ -40,21 +39,34 @@ class PackRows(Subroutine):
         in_place = Access(source.source.at(first_row), source.source.strides) if plain else None
         block = Block(b, self.tile, source.k, 0, first_row, rows, dict(self.scratch), in_place)
         cursor, padding = Odometer(b, source.shape, first_row), microkernel.padding(block)
+        whole_stop = source.whole_stop(b)
         for top in b.range(0, rows, self.tile.height, nonempty=True):
             height = block.tile_height(top)
-            for row in () if in_place else b.range(height, nonempty=True):
-                window = Window(source, cursor.position)
-                staging = microkernel.staging(block, top, row)
-                if source.in_place:
-                    window.locate(partial(block.note_piece, top + row), staging, padding)
-                else:
-                    window.copy(staging, padding)
-                    if microkernel.is_indirect:
-                        block.note_piece(top + row, 0, staging)
-                cursor.advance(b.index(top + row + 1) < rows)
+            if not in_place:
+                self._gather(block, top, height, cursor, whole_stop, padding)
             microkernel.pack_tile(block, top, height)
         last = [first_row + rows] if in_place else cursor.position
-        b.ret(Window(source, last).frontier().address)
+        b.ret(Windows(source, last).frontier().address)
+
+    def _gather(
+        self, block: Block, top: Index, height: Vec, cursor: Odometer, whole_stop: Vec, padding: Vec
+    ) -> None:
+        b, microkernel, done = block.b, self.microkernel, block.b.variable(0)
+
+        def note(i: Index, number: Index, first: Pointer) -> None:
+            if microkernel.is_indirect:
+                block.note_piece(top + row + i, number, first)
+
+        with b.loop() as proceed_if:
+            row, position = done.value, cursor.position
+            left = block.rows - top - row
+            count = (whole_stop - position[-1]).at_most(height - row).at_most(left).at_least(1)
+            count = Windows(self.source, position).gather(
+                count, lambda i: microkernel.staging(block, top, row + i), padding, note
+            )
+            cursor.advance(count - b.index(count >= left))
+            done.value = row + count
+            proceed_if(done.value < height)
 
 
 @dataclass(frozen=True)

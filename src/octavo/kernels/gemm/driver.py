@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from octavo.graph.dims import ceil_div, product, typical
 from octavo.jit.builder import Builder
@@ -28,7 +28,6 @@ from octavo.runtime.staging import (
     RunTimeSize,
     always_at_run_time,
     at_run_time,
-    multiple_at_run_time,
     select_at_run_time,
 )
 
@@ -45,6 +44,15 @@ class Section:
     n: Index
     microkernel: Microkernel
     epilogue: Epilogue
+
+    def stream(self, k: Index, blocking: Blocking) -> Stream:
+        size = blocking.chunk_columns // LANES * self.microkernel.panel_bytes(k)
+        return Stream(self.microkernel.weights.pointer, size, blocking.chunks)
+
+
+def gemm_cycles(batch: tuple[Index, ...], source: Im2col, sections: Sequence[Section]) -> Index:
+    per_result = source.k + 2 * cost(sections[0].epilogue.expression)
+    return product(batch) * (source.m + 4) * sum(x.n for x in sections) * per_result // 40
 
 
 @dataclass(frozen=True)
@@ -81,16 +89,7 @@ class Gemm(Kernel):
         row_bytes = sections[0].microkernel.row_bytes(source.k)
         blocking = blocking_for(product(batch), source.m, widths, source.k, row_bytes, tile)
         upcoming = _upcoming_bytes(source, blocking)
-        in_place = _reads_in_place(target, source, sections[0].microkernel)
-        unit = (LANES if source.axes else 1) if in_place else 32
-        source = replace(
-            source,
-            source=at_run_time(source.source),
-            shape=at_run_time(source.shape),
-            channels=multiple_at_run_time(source.channels, unit),
-            in_place=in_place,
-            axes=tuple(axis.shared() for axis in source.axes),
-        )
+        source = source.shared(_reads_in_place(target, source, sections[0].microkernel))
         compiled_n = tuple(x.microkernel.compiled_n(x.n) for x in sections)
         shared = tuple(
             Section(tile.shared_n(x.n), x.microkernel, at_run_time(x.epilogue)) for x in sections
@@ -101,14 +100,10 @@ class Gemm(Kernel):
         return product(self.batch) * self.blocking.blocks * self.blocking.chunks
 
     def cycles(self) -> Index:
-        per_result = self.source.k + 2 * cost(self.sections[0].epilogue.expression)
-        columns = sum(section.n for section in self.sections)
-        return product(self.batch) * (self.source.m + 4) * columns * per_result // 40
+        return gemm_cycles(self.batch, self.source, self.sections)
 
     def stream(self) -> Stream:
-        microkernel, blocking = self.sections[0].microkernel, self.blocking
-        size = blocking.chunk_columns // LANES * microkernel.panel_bytes(self.source.k)
-        return Stream(microkernel.weights.pointer, size, blocking.chunks)
+        return self.sections[0].stream(self.source.k, self.blocking)
 
     def regions(self) -> Regions:
         microkernel = self.sections[0].microkernel
@@ -130,7 +125,7 @@ class Gemm(Kernel):
             matrices = list(zip(microkernels, self.compiled_n, strict=True))
             with b.when(packed.value.differs(block)):
                 packed.value = block
-                source = replace(self.source, source=self.source.source.within(batch))
+                source = self.source.within(batch)
                 packer = microkernels[0].packing_for(matrices)
                 frontier.value = PackRows(source, packer, tile, scratch).bind(b)(first_row, rows)
             for turn in b.range(len(matrices)):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -42,9 +42,9 @@ class EpilogueEmitter:
     through it as one wide vector, which gives the processor independent chains to overlap.
     """
 
-    def __init__(self, b: Builder, epilogue: Epilogue) -> None:
+    def __init__(self, b: Builder, epilogue: Epilogue, lanes: int = 0) -> None:
         self._b, self._epilogue = b, epilogue
-        self.lanes = LANES * (4 if b.target.registers >= 32 else 2)
+        self.lanes = lanes or LANES * (4 if b.target.registers >= 32 else 2)
         self._evaluator = Evaluator(b, epilogue.expression, self.lanes)
         self._observer = RangeObserver(b, epilogue.observed_range)
         self._inputs = {i: epilogue.inputs[i - 1] for i in self._evaluator.operands if i}
@@ -58,6 +58,16 @@ class EpilogueEmitter:
     ) -> None:
         """Finish a span of columns in `count` rows, which must be at least one. `result` gives each
         one's row and accumulators."""
+        self.finish_groups(leading, count, span, lambda group: map(result, group))
+
+    def finish_groups(
+        self,
+        leading: list[Index],
+        count: Index,
+        span: Span,
+        results_of: Callable[[list[Vec]], Iterable[tuple[Index, Vec]]],
+    ) -> None:
+        """Like `finish`, but `results_of` gets at once all the rows that make up `lanes`."""
         b, evaluator, output = self._b, self._evaluator, self._epilogue.output
         together = self.lanes // span.lanes
         moving = {i: x for i, x in self._inputs.items() if not is_constant(x.strides[-2], 0)}
@@ -70,7 +80,7 @@ class EpilogueEmitter:
         for top in b.range(0, count, together, nonempty=True):
             # Past the end, the last row is finished again.
             others = (b.index(top + i).at_most(count - 1) for i in range(1, together))
-            group, accumulators = zip(*map(result, [b.index(top), *others]), strict=True)
+            group, accumulators = zip(*results_of([b.index(top), *others]), strict=True)
             loaded = {
                 i: join([load_span(x.at(*leading, row), x.strides[-1], span) for row in group])
                 for i, x in moving.items()

@@ -15,13 +15,13 @@ from octavo.runtime.kernel import Job, Kernel, Regions, Stream
 class GemmOrGemv(Kernel):
     """The same product twice: for any M, and with the microkernel's GEMV tile for M = 1."""
 
-    gemm: Gemm
+    m: Index
+    gemm: Kernel
     gemv: Gemm
 
     @property
     def _has_one_row(self) -> Index:
-        m = self.gemm.source.m
-        return min_size(1, m) - min_size(1, m // 2)
+        return min_size(1, self.m) - min_size(1, self.m // 2)
 
     def tasks(self) -> Index:
         return self._has_one_row * self.gemv.tasks() + (1 - self._has_one_row) * self.gemm.tasks()
@@ -29,7 +29,7 @@ class GemmOrGemv(Kernel):
     def cycles(self) -> Index:
         return self.gemm.cycles()
 
-    def stream(self) -> Stream:
+    def stream(self) -> Stream | None:
         return self.gemm.stream()
 
     def regions(self) -> Regions:

@@ -9,15 +9,16 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from octavo.graph.dims import product
+from octavo.jit.builder import Builder
 from octavo.jit.indices import min_size, offset, unravel
 from octavo.jit.memory import Pointer
-from octavo.jit.values import Index, Vec
+from octavo.jit.values import LANES, Index, Vec
 from octavo.kernels.access import Access
-from octavo.runtime.staging import always_at_run_time
+from octavo.runtime.staging import always_at_run_time, at_run_time, multiple_at_run_time
 
 _MAX_UNROLLED = 9
 
@@ -79,6 +80,30 @@ class Im2col:
     def piece_length(self) -> Index:
         return self.channels * self.axes[-1].kernel if self.adjacent else self.channels
 
+    def within(self, batch: Sequence[Index]) -> Im2col:
+        """Return the rows at one position along the batch axes."""
+        return replace(self, source=self.source.within(batch))
+
+    def shared(self, in_place: bool) -> Im2col:
+        """Return this with every size left to run time that costs nothing there."""
+        unit = (LANES if self.axes else 1) if in_place else 32
+        return replace(
+            self,
+            source=at_run_time(self.source),
+            shape=at_run_time(self.shape),
+            channels=multiple_at_run_time(self.channels, unit),
+            in_place=in_place,
+            axes=tuple(axis.shared() for axis in self.axes),
+        )
+
+    def whole_stop(self, b: Builder) -> Vec:
+        """Return the first position along the last axis whose window ends past the image."""
+        stop = b.index(self.shape[-1])
+        for axis in self.axes[-1:]:
+            room = b.index(axis.size + axis.pad - axis.reach + axis.stride).at_least(0)
+            stop = stop.at_most(room // axis.stride)
+        return stop
+
     @property
     def bytes_per_row(self) -> Index:
         """How far a walk through the rows advances in the source, on average."""
@@ -86,8 +111,8 @@ class Im2col:
         return step * self.source.dtype.itemsize
 
 
-class Window:
-    """The row at one position."""
+class Windows:
+    """The rows from one position on, along the last axis."""
 
     def __init__(self, rows: Im2col, position: Sequence[Vec]) -> None:
         self._b, self._rows, axes = position[0].b, rows, rows.axes
@@ -97,23 +122,34 @@ class Window:
         self._strides = rows.source.strides[len(rows.source.strides) - len(axes) :]
         self._steps = [x * s.dilation for x, s in zip(self._strides, axes, strict=True)]
 
-    def copy(self, row: Pointer, padding: Vec) -> None:
-        """Copy the row, with `padding` for what lies outside the image."""
-        length = self._rows.piece_length
-        for whole in self._b.either(self._is_whole()):
-            if not whole:
-                self._copy_padded(row, padding)
-                continue
-            for number, piece in self._pieces():
-                (row + length * number).copy_from(piece, length)
+    def gather(
+        self,
+        count: Vec,
+        staging: Callable[[Index], Pointer],
+        padding: Vec,
+        note: Callable[[Index, Index, Pointer], None],
+    ) -> Vec:
+        """Take `count` whole windows, or else one that needs `padding`, and return how many.
 
-    def locate(self, note: Callable[[Index, Pointer], None], spare: Pointer, padding: Vec) -> None:
-        """Pass each piece's number and address to `note`. A padded row is copied to `spare`."""
-        for whole in self._b.either(self._is_whole()):
-            if not whole:
-                self._copy_padded(spare, padding)
-            for number, piece in self._pieces():
-                note(number, piece if whole else spare + self._rows.piece_length * number)
+        Each is copied to its `staging`, unless it is whole and the rows are read in place. `note`
+        gets the window's number, and the number and address of each of its pieces.
+        """
+        b, rows, length = self._b, self._rows, self._rows.piece_length
+        is_whole = self._is_whole()
+        step = rows.source.strides[-1] * (rows.axes[-1].stride if rows.axes else 1)
+        for whole in b.either(is_whole):
+            for i in b.range(count, nonempty=True) if whole else [0]:
+                row, first = staging(i), self._first + i * step
+                if not whole:
+                    self._copy_padded(row, padding)
+                for number, piece in self._pieces(first) if whole or rows.in_place else ():
+                    if rows.in_place:
+                        note(i, number, piece if whole else row + length * number)
+                    else:
+                        (row + length * number).copy_from(piece, length)
+                if not rows.in_place:
+                    note(i, 0, row)
+        return count if isinstance(is_whole, bool) else is_whole.select(count, 1)
 
     def frontier(self) -> Pointer:
         """Return about where the data begins that the following rows will be the first to read."""
@@ -131,11 +167,11 @@ class Window:
             + self._corner[-1] * self._strides[-1] * skipped
         )
 
-    def _pieces(self) -> Iterator[tuple[Index, Pointer]]:
+    def _pieces(self, first: Pointer) -> Iterator[tuple[Index, Pointer]]:
         pieces = self._rows.pieces
         count = math.prod(pieces)
         for number in range(count) if count <= _MAX_UNROLLED else self._b.range(count):
-            yield number, self._first + offset(unravel(number, pieces), self._steps)
+            yield number, first + offset(unravel(number, pieces), self._steps)
 
     def _is_whole(self) -> Vec | bool:
         axes = self._rows.axes

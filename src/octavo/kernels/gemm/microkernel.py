@@ -262,6 +262,17 @@ class Microkernel(ABC):
     def multiplier(self, block: Block, column: Index) -> Callable[[Index, int], None]:
         """Return a function of `top` and a height that multiplies one tile by these columns."""
 
+    def keeps_in_registers(self) -> bool:
+        """Whether this has a `direct_multiplier`."""
+        return False
+
+    def direct_multiplier(
+        self, block: Block, column: Index
+    ) -> Callable[[Sequence[Pointer]], Accumulators]:
+        """Return a function that multiplies rows by these columns, and stores nothing. The rows
+        are as `pack_tile` leaves them, or in place if `reads_in_place` allows."""
+        raise NotImplementedError
+
     def height(self, block: Block, top: Index) -> Vec:
         """Which of the tile's heights to multiply these packed rows at."""
         return block.tile_height(top)

@@ -58,6 +58,9 @@ class AmxMicrokernel(DotMicrokernel):
     def reads_in_place(self, target: Target, piece_length: Index) -> bool:
         return False
 
+    def keeps_in_registers(self) -> bool:
+        return False
+
     def row_bytes(self, k: Index) -> Index:
         """An odd number of cache lines, so that a tile's rows do not compete for the same sets."""
         return (ceil_div(k, _STEP) // 2 * 2 + 1) * _STEP

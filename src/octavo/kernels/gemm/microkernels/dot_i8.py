@@ -71,6 +71,23 @@ class DotMicrokernel(Int8Microkernel):
 
         return multiply
 
+    def keeps_in_registers(self) -> bool:
+        return not (self.weight_zero_points or self.has_row_zero_points())
+
+    def direct_multiplier(
+        self, block: Block, column: Index
+    ) -> Callable[[Sequence[Pointer]], Accumulators]:
+        b, wanted, panels = block.b, block.b.target.dot_input, self.panels(block, column)[0]
+        (firsts,) = self.corrections(block, column, 0, 1, shifted=self.is_shifted(wanted))
+
+        def multiply(rows: Sequence[Pointer]) -> Accumulators:
+            accumulators = [[b.variable(first.value) for first in firsts] for _ in rows]
+            rows = [row.view(wanted) for row in rows]
+            _add_products(rows, panels, (0, block.k, 1), accumulators, None)
+            return accumulators
+
+        return multiply
+
     @classmethod
     def gemv(
         cls,

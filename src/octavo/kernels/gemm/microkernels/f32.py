@@ -81,6 +81,21 @@ class FloatMicrokernel(Microkernel):
 
         return multiply
 
+    def keeps_in_registers(self) -> bool:
+        return True
+
+    def direct_multiplier(
+        self, block: Block, column: Index
+    ) -> Callable[[Sequence[Pointer]], Accumulators]:
+        b, panels = block.b, self.panels(block, column)[0]
+
+        def multiply(rows: Sequence[Pointer]) -> Accumulators:
+            accumulators = [[b.variable(b.constant(0, F32, LANES)) for _ in panels] for _ in rows]
+            _add_products(rows, panels, block.k, accumulators, None)
+            return accumulators
+
+        return multiply
+
     @classmethod
     def gemv(
         cls,

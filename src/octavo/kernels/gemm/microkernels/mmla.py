@@ -76,6 +76,9 @@ class MmlaMicrokernel(DotMicrokernel):
     def reads_in_place(self, target: Target, piece_length: Index) -> bool:
         return False
 
+    def keeps_in_registers(self) -> bool:
+        return False
+
     def regions(self, tile: Tile, rows: Index, k: Index) -> Regions:
         return {**super().regions(tile, rows, k), "panel": (I8, round_up(k, _STEP) * LANES)}
 

@@ -27,6 +27,9 @@ class WeightOnlyMicrokernel(BlockedMicrokernel, FloatMicrokernel):
     def reads_in_place(self, target: Target, piece_length: Index) -> bool:
         return False
 
+    def keeps_in_registers(self) -> bool:
+        return False
+
     def regions(self, tile: Tile, rows: Index, k: Index) -> Regions:
         floats = tile.vectors * self.blocks.depth * LANES
         return {**super().regions(tile, rows, k), "panels": (F32, floats)}
