@@ -25,7 +25,7 @@ def execute(
     program: Annotated[
         str, typer.Argument(metavar="PROGRAM", help="A Python script, or a command on the PATH.")
     ],
-    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...")] = None,
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="ARGS")] = None,
     is_module: Annotated[
         bool, typer.Option("-m", help="PROGRAM is a module, as for `python -m`.")
     ] = False,

@@ -17,7 +17,7 @@ def pack(
     model: options.Model,
     destination: Annotated[
         Path | None,
-        typer.Argument(metavar="[FILE]", help="Default: the model's name with .octavo."),
+        typer.Argument(metavar="FILE", help="Default: the model's name with .octavo."),
     ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="The same as FILE.")

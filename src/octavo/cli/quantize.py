@@ -64,7 +64,7 @@ def quantize(
     target: Annotated[
         Path | None,
         typer.Argument(
-            metavar="[TARGET]", help="The .onnx or .octavo file to write. A folder needs none."
+            metavar="TARGET", help="The .onnx or .octavo file to write. A folder needs none."
         ),
     ] = None,
     mode: Annotated[
