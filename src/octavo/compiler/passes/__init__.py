@@ -26,6 +26,7 @@ from octavo.compiler.passes.row_zero_points import absorb_row_zero_points
 from octavo.compiler.passes.separable_pools import pool_by_axes
 from octavo.compiler.passes.signedness import match_signedness
 from octavo.compiler.passes.tables import Tables
+from octavo.compiler.passes.tied_embeddings import gather_from_packed
 from octavo.compiler.passes.wide_integers import divide_magnitudes, multiply_by_rows
 from octavo.compiler.rewriting import common_subexpressions, rewrite
 from octavo.graph.copying import bodies_of
@@ -47,6 +48,7 @@ def optimize(graph: Graph, target: Target) -> dict[str, str]:
         absorb_row_zero_points,
         multiply_blocks,
         sort_groups,
+        gather_from_packed,
         unflatten_softmax,
         fuse_integer_attention,
         products.rule,
