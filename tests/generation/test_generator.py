@@ -111,6 +111,18 @@ def test_a_later_turn_reads_only_what_is_new(generator, folders, steps):
     assert later == fresh.generate([*first, answer, *QUESTION], 9, **GREEDY)
 
 
+@pytest.mark.parametrize("kind", ["group query", "spelled out"])
+def test_prompts_that_start_alike_go_back_in_place_but_not_within_a_batch(folders, kind):
+    generator, reference = oc.TextGenerator(folders(kind)), Reference(kind)
+    prompts = [PROMPTS[1][:length] + "? Why is that" for length in (200, 100, 110, 500, 30)]
+    expected, caches = [reference.greedy(prompt, 6) for prompt in prompts], []
+    for prompt, text in zip(prompts, expected, strict=True):
+        assert generator.generate(prompt, 6, **GREEDY) == text
+        caches.append(generator._latest[0][1].states[0])
+    assert [*map(np.shares_memory, caches, caches[1:])] == [True, True, False, True]
+    assert generator.generate(prompts, 6, **GREEDY) == expected
+
+
 def test_streams_may_be_abandoned_or_interleaved(generator):
     expected = [generator.generate(prompt, 12, **GREEDY) for prompt in PROMPTS[1:3]]
     next(generator.stream(PROMPTS[1], 12, **GREEDY))

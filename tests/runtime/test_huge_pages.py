@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import processes
 
-from octavo.runtime.huge_pages import weight_memory
+from octavo.runtime.huge_pages import discard, weight_memory
 
 
 def test_arrays_start_as_zeros_and_outlive_their_neighbours():
@@ -28,3 +28,11 @@ def test_a_small_array_does_not_keep_the_memory_of_large_ones():
         print(status("VmRSS") - before)
     """
     assert int(processes.run(script)) < 2e7
+
+
+def test_discarding_an_array_spares_its_neighbours():
+    memory = np.ones(2**20, np.uint8)
+    for start, stop in ((5, 5), (100, 300), (70_001, 900_001)):
+        discard(memory[start:stop])
+    assert memory[:70_001].all() and memory[900_001:].all()
+    assert sys.platform != "linux" or not memory[200_000:800_000].any()

@@ -37,12 +37,13 @@ _POSITIONS = ("position_ids", "cache_position")
 @dataclass
 class Batch:
     """The states of some sequences, and how many tokens each has. Caches have the longest length,
-    and capacity for `reserved` tokens.
+    and capacity for `reserved` tokens. Unless it `is_shared`, nothing else uses them.
     """
 
     states: list[Array]
     lengths: list[int]
     reserved: int = 0
+    is_shared: bool = False
 
 
 class Decoder:
@@ -89,19 +90,34 @@ class Decoder:
         return Batch(self._empty_states, [0])
 
     def rewind(self, sequence: Batch, length: int) -> Batch:
-        """Return a sequence of at most `length` of this one's tokens: that many, if it can."""
-        if length >= sequence.lengths[0]:
-            return sequence
-        if length < MIN_CHUNK_TOKENS or any(state.token_axis is None for state in self._states):
+        """Return a sequence in place of this one, with at most `length` of its tokens: that many,
+        if it can."""
+        length = min(length, held := sequence.lengths[0])
+        has_only_caches = all(state.token_axis is not None for state in self._states)
+        if length < held and (length < MIN_CHUNK_TOKENS or not has_only_caches):
             return self.start()
-        pairs = zip(self._states, sequence.states, strict=True)
-        return Batch([x[_window(state, slice(length))].copy() for state, x in pairs], [length])
+        if not sequence.is_shared:
+            self._resize(sequence, length, length)
+        states = []
+        for state, x in zip(self._states, sequence.states, strict=True):
+            kept = x[_window(state, slice(length))]
+            states.append(kept.copy() if sequence.is_shared or kept.shape != x.shape else x)
+        return Batch(states, [length])
+
+    def _resize(self, sequence: Batch, length: int, needed: int) -> None:
+        """Cut a sequence's caches, or give them capacity, without a second copy of them."""
+        if executor := (self._program or refuse_closed()).decoding:
+            inputs: list[Any] = [*[None] * len(self._controls), *sequence.states]
+            with reserving_rows(sequence.reserved):
+                executor.resize(inputs, length, needed)
+            sequence.states = inputs[len(self._controls) :]
 
     def prefill(self, sequence: Batch, tokens: Sequence[int]) -> Array:
         """Bring one sequence up to these tokens, which begin with its own. Return the logits."""
         switch = self.signature.switch_length
         if not self._states or (switch and sequence.lengths[0] <= switch < len(tokens)):
             sequence.states, sequence.lengths = self._empty_states, [0]
+        self._resize(sequence, sequence.lengths[0], len(tokens))
         while True:
             start = sequence.lengths[0]
             stop = start + self._chunk

@@ -259,7 +259,7 @@ class TextGenerator:
         singles = []
         for sequence in group:
             single, logits = self._prefill(sequence, len(sequence.tokens))
-            self._latest.append((list(sequence.tokens), replace(single)))
+            self._latest.append((list(sequence.tokens), replace(single, is_shared=True)))
             yield sequence, sequence.advance(logits)
             singles.append(single)
         batch = self._decoder.join(singles)

@@ -4,7 +4,9 @@ they are placed side by side in slabs. The originals get memory that is easy to 
 
 from __future__ import annotations
 
+import ctypes
 import mmap
+import sys
 import threading
 import weakref
 from contextlib import suppress
@@ -65,3 +67,12 @@ def returnable_memory(size: int) -> Array:
         with suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory, np.uint8)
+
+
+def discard(array: Array) -> None:
+    """Give back the whole pages of a contiguous array whose contents are no longer wanted."""
+    start = round_up(array.ctypes.data, mmap.PAGESIZE)
+    length = (array.ctypes.data + array.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if sys.platform == "linux" and length > 0:
+        place = ctypes.c_void_p(start), ctypes.c_size_t(length)
+        ctypes.CDLL(None).madvise(*place, mmap.MADV_DONTNEED)

@@ -22,9 +22,10 @@ import numpy as np
 
 from octavo.dtypes.elements import Array
 from octavo.errors import InvalidIndexError
-from octavo.runtime.binding import Binding, allocate_outputs, picker
+from octavo.runtime.binding import Binding, Output, allocate_outputs, picker
 from octavo.runtime.decoding_step import DecodingStep
 from octavo.runtime.executor import Executor, contiguous
+from octavo.runtime.huge_pages import discard
 from octavo.runtime.plan import RECORD_ROWS, ROWS_AXIS, Plan
 from octavo.runtime.pool import aligned
 
@@ -45,13 +46,15 @@ class _Storage:
     """`capacity` rows for each cache, `RECORD_ROWS` among them. Caches of one type are a stack, to
     be cut at once."""
 
-    def __init__(self, binding: Binding, stacks: Sequence[Sequence[int]], capacity: int) -> None:
-        self.capacity = capacity
+    def __init__(self, stacks: Sequence[Output], rows: int) -> None:
+        """The capacity is for `rows` and some more, whatever those of the stacks' shapes are."""
+        reserved = _reserved_rows.get()
+        spare = reserved - rows if rows <= reserved else max(64, rows // 2)
+        self.capacity, self._stacks = rows + spare + RECORD_ROWS, stacks
         self.arrays: list[Array] = []
         self._read_only: list[Array] = []
-        for outputs in stacks:
-            (*outer, _, width), dtype = binding.outputs[outputs[0]]
-            shape = (len(outputs), *outer, capacity, width)
+        for (*outer, _, width), dtype in stacks:
+            shape = (*outer, self.capacity, width)
             memory = aligned(math.prod(shape) * dtype.itemsize)
             self.arrays.extend(memory.view(dtype).reshape(shape))
             # NumPy lets a view be made writeable again, unless its buffer is read-only.
@@ -62,6 +65,17 @@ class _Storage:
         for stack in self._read_only:
             views.extend(stack[..., :length, :])
         return views
+
+    def holds(self, rows: int) -> bool:
+        return rows + RECORD_ROWS <= self.capacity
+
+    def moved(self, rows: int, needed: int) -> _Storage:
+        """Return larger storage with these first rows, and let this one's memory go meanwhile."""
+        larger = _Storage(self._stacks, needed)
+        for source, target in zip(self.arrays, larger.arrays, strict=True):
+            target[..., :rows, :] = source[..., :rows, :]
+            discard(source)
+        return larger
 
 
 class _Returned(NamedTuple):
@@ -102,21 +116,20 @@ class KVCacheExecutor(Executor):
         if not outputs and (results := self.run_if_next(inputs)):
             return results
         earlier = self._returned.pop(id(inputs[self._first_past]), None)
-        reserved = _reserved_rows.get()
-        if outputs or not (earlier or reserved):
+        if outputs or not (earlier or _reserved_rows.get()):
             outputs = super().run(binding, inputs, outputs)
             self._remember(outputs[self._first_present], (), None, None)
             return outputs
         length = binding.outputs[self._first_present][0][ROWS_AXIS]
-        if earlier and (storage := earlier.storage) and length + RECORD_ROWS <= storage.capacity:
+        if earlier and (storage := earlier.storage) and storage.holds(length):
             arrays = self._inputs.join(storage.arrays, self._inputs.others(inputs))
             spare = storage.capacity - inputs[self._first_past].shape[ROWS_AXIS]
             if all(map(is_, self._later_caches(inputs), earlier.others)):
                 # The kernel will not overwrite a token, as going back asks it to.
                 with suppress(InvalidIndexError):
                     return self._run_in(storage, binding, arrays, spare)
-        rows = reserved if length <= reserved else length + max(64, length // 2)
-        storage = _Storage(binding, self._stacks, rows + RECORD_ROWS)
+        types = [(len(stack), *binding.outputs[stack[0]]) for stack in self._stacks]
+        storage = _Storage([((count, *shape), dtype) for count, shape, dtype in types], length)
         return self._run_in(storage, binding, inputs, 0)
 
     def run_if_next(self, inputs: Sequence[Any]) -> list[Array] | None:
@@ -143,20 +156,34 @@ class KVCacheExecutor(Executor):
         try:
             yield step
         finally:
-            views = storage.views(step.rows)
-            self._remember(views[0], views[1:], storage, None)
-            inputs[:] = self._inputs.join(views, self._inputs.others(inputs))
+            self._replace_caches(inputs, storage, step.rows)
+
+    def resize(self, inputs: list[Any], rows: int, needed: int) -> None:
+        """If the caches among `inputs` are in storage, replace them by their first `rows`, with
+        capacity for `needed`. That never takes memory for two copies, but it spoils all earlier
+        views, so the caller must be their only user. They must have no padding."""
+        earlier = self._returned.get(id(first := inputs[self._first_past]))
+        if not (earlier and (storage := earlier.storage)):
+            return
+        fits = storage.holds(needed)
+        if (rows < first.shape[ROWS_AXIS] or not fits) and self._claim(inputs, earlier):
+            self._replace_caches(inputs, storage if fits else storage.moved(rows, needed), rows)
+
+    def _replace_caches(self, inputs: list[Any], storage: _Storage, rows: int) -> None:
+        views = storage.views(rows)
+        self._remember(views[0], views[1:], storage, None)
+        inputs[:] = self._inputs.join(views, self._inputs.others(inputs))
 
     def _take(self, inputs: Sequence[Any]) -> tuple[_Storage, DecodingStep] | None:
-        """Only one caller gets to continue a set of views."""
-        key = id(inputs[self._first_past])
-        earlier = self._returned.get(key)
-        if not (earlier and earlier.storage and earlier.step):
-            return None
-        is_same = all(map(is_, self._later_caches(inputs), earlier.others))
-        if is_same and self._returned.pop(key, None) is earlier:
+        earlier = self._returned.get(id(inputs[self._first_past]))
+        if earlier and earlier.storage and earlier.step and self._claim(inputs, earlier):
             return earlier.storage, earlier.step
         return None
+
+    def _claim(self, inputs: Sequence[Any], earlier: _Returned) -> bool:
+        """Only one caller gets to continue a set of views."""
+        is_same = all(map(is_, self._later_caches(inputs), earlier.others))
+        return is_same and self._returned.pop(id(inputs[self._first_past]), None) is earlier
 
     def _run_in(
         self, storage: _Storage, binding: Binding, inputs: Sequence[Array], spare_in: int
