@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from octavo.dtypes.elements import Array
-from octavo.graph.dims import ceil_div, product
+from octavo.graph.dims import ceil_div, product, round_up
 from octavo.graph.nodes import TensorType, Value
 from octavo.jit.indices import planned
-from octavo.jit.values import F32, I16, LANES, U8
+from octavo.jit.values import F32, I8, I16, I32, LANES, U8
 from octavo.kernels.conv.minimal_filtering import Filtering, nested_planes
 from octavo.kernels.gemm.layouts.float_panels import FloatPanels
 from octavo.ops.core.table import operator
@@ -95,6 +95,31 @@ def pack_taps(filters: Array, zero_points: Array | None) -> Array:
     packed = weight_memory(panels.nbytes)
     packed.view(np.float32)[:] = panels.swapaxes(1, 2).ravel()
     return packed
+
+
+def _quads_rule(
+    filters: Value, zero_points: Value | None, *, shifts: Sequence[int], group: int
+) -> TensorType:
+    channels, _, height, width = filters.shape
+    rows = len(shifts) * width * ceil_div(height, 4) + 1
+    return TensorType(I32, (ceil_div(channels, group), rows, group))
+
+
+@operator("octavo.PackTapQuads", rule=_quads_rule)
+def pack_tap_quads(
+    filters: Array, zero_points: Array | None, *, shifts: Sequence[int], group: int
+) -> Array:
+    """Return depthwise filters, less their zero points, which must leave them int8. Each `group` of
+    channels has `[shift][column][quad of rows][channel][4]`, with the rows moved down by each of
+    the `shifts`, and then each channel's sum."""
+    taps, (channels, _, height, width) = centred(filters, zero_points)[:, 0], filters.shape
+    groups = ceil_div(channels, group)
+    moved = np.zeros((groups * group, len(shifts), width, round_up(height, 4)), I8)
+    for i, shift in enumerate(shifts):
+        moved[:channels, i, :, shift : shift + height] = taps.swapaxes(1, 2)
+    sums = moved[:, 0].sum((1, 2), I32)
+    words = np.column_stack([moved.view(I32).reshape(len(moved), -1), sums])
+    return words.reshape(groups, group, -1).swapaxes(1, 2)
 
 
 def _combine(

@@ -93,13 +93,15 @@ class Vec:
     `ir` is its text as an operand: the name of a register, or a constant.
     """
 
-    __slots__ = ("b", "dtype", "halves", "ir", "lanes", "type")
+    __slots__ = ("b", "dtype", "halves", "ir", "lanes", "scalar", "type")
 
     def __init__(self, b: Builder, ir: str, dtype: Element, lanes: int = 1) -> None:
         self.b, self.ir, self.dtype, self.lanes = b, ir, dtype, lanes
         self.type = llvm_type(dtype, lanes)
         # What this was joined from, which saves instructions when it is taken apart again.
         self.halves: tuple[Vec, ...] = ()
+        # What this repeats in every lane, which LLVM loses sight of in a long vector.
+        self.scalar: Vec | None = None
 
     def like(self, ir: str, dtype: Element | None = None) -> Vec:
         return Vec(self.b, ir, self.dtype if dtype is None else dtype, self.lanes)
@@ -246,7 +248,9 @@ class Vec:
             return self
         if self.lanes != 1:
             raise TypeError(f"{self.lanes} lanes do not match {lanes}")
-        return self.shuffle([0] * lanes)
+        repeated = self.shuffle([0] * lanes)
+        repeated.scalar = self
+        return repeated
 
     def shuffle(self, order: Sequence[int], other: Vec | None = None) -> Vec:
         """Pick lanes; those past this vector's end come from `other`."""
@@ -260,6 +264,8 @@ class Vec:
     def __getitem__(self, lanes: int | slice) -> Vec:
         if isinstance(lanes, slice):
             order, half = range(self.lanes)[lanes], self.lanes // 2
+            if self.scalar is not None:
+                return self.scalar.splat(len(order))
             if self.halves and order in (range(half), range(half, self.lanes)):
                 return self.halves[order.start > 0]
             return self if order == range(self.lanes) else self.shuffle(order)
@@ -323,6 +329,8 @@ def join(parts: Sequence[Vec]) -> Vec:
     """Concatenate vectors."""
     if len(parts) == 1:
         return parts[0]
+    if (scalar := parts[0].scalar) is not None and all(x.scalar is scalar for x in parts):
+        return scalar.splat(sum(x.lanes for x in parts))
     middle = (len(parts) + 1) // 2
     left, right = join(parts[:middle]), join(parts[middle:])
     width = max(left.lanes, right.lanes)

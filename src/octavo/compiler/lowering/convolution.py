@@ -24,9 +24,9 @@ from octavo.graph.expression import Expr, operand, transform, walk
 from octavo.graph.nodes import Node, Value
 from octavo.jit.values import F32, I8, I32, LANES
 from octavo.kernels.access import Access
-from octavo.kernels.conv.depthwise import Depthwise, fits_float32
+from octavo.kernels.conv.depthwise import CHANNELS, Depthwise, fits_float32
 from octavo.kernels.conv.depthwise_i8 import DotDepthwise
-from octavo.kernels.gemm.epilogue import Epilogue
+from octavo.kernels.gemm.epilogue import Epilogue, span_widths
 from octavo.kernels.gemm.im2col import WindowAxis
 from octavo.ops.core.build import call
 from octavo.ops.core.shorthand import transpose
@@ -127,11 +127,17 @@ def _is_compact(window: Window) -> bool:
 
 def _depthwise(schedule: Schedule, chain: Chain, window: Window, source: View) -> None:
     node = chain.anchor
-    weights = call("octavo.PackTaps", node.operands[1], node.input(3))
-    fields = {"mode": "dot", "weights": schedule.view(weights).address}
+    (_, w, *_), axes = node.operands, _two_axes(node, window)
+    fields: dict[str, Any] = {"mode": "dot"}
     if (given := node.input(2)) and not (given.is_constant and not given.constant.any()):
         fields["zero_point"] = schedule.view(given).address
-    uses_dot = DotDepthwise.supports(schedule.target, _two_axes(node, window)) and _fits_int8(node)
+    if uses_dot := DotDepthwise.supports(schedule.target, axes) and _fits_int8(node):
+        shifts = DotDepthwise.shifts(axes[0])
+        weights = call("octavo.PackTapQuads", w, node.input(3), shifts=shifts, group=CHANNELS)
+        fields["widths"] = span_widths(schedule.target, len(w.constant))
+    else:
+        weights = call("octavo.PackTaps", w, node.input(3))
+    fields["weights"] = schedule.view(weights).address
     _add_windows(schedule, chain, window, source, DotDepthwise if uses_dot else Depthwise, fields)
 
 
@@ -211,8 +217,9 @@ def _add_windows(
     if node.op == "ConvInteger" and (found := _with_bias_first(expression, tail.inputs, window)):
         expression, fields = found[0], {**fields, "bias": found[1].address}
     down, across = (replace(x, size=at_run_time(x.size)) for x in _two_axes(node, window))
+    unit = min(fields.get("widths", [LANES]))
     kernel = kind(
-        shape=(*at_run_time((images, rows, columns)), multiple_at_run_time(channels, LANES)),
+        shape=(*at_run_time((images, rows, columns)), multiple_at_run_time(channels, unit)),
         source=at_run_time(read),
         axes=(down, across),
         epilogue=at_run_time(Epilogue(expression, tuple(operands), stored, tail.observed_range)),

@@ -30,16 +30,23 @@ def _in_parts(lanes: int, x: Vec, zero_point: Vec, fits_int32: bool) -> Vec:
     return join(parts)
 
 
+def _as_words(x: Vec, order: list[int]) -> Vec:
+    """Widen bytes, with their groups of four in this order."""
+    if x.scalar is not None:
+        return x.scalar.cast(_I16).splat(x.lanes)
+    return x.view(_I32).shuffle(order).view(x.dtype).cast(_I16)
+
+
 def _pack_to_bytes(x: Vec, zero_point: Vec) -> Vec:
     from octavo.jit.values import join
 
     apply, dtype, fours = x.b.target.in_pieces, zero_point.dtype, x.lanes // 4
     whole = apply("llvm.x86.avx.cvt.ps2dq.256", 32, _I32, x)
     # A pack works on each half of its registers, so it leaves groups of four out of order.
-    points = zero_point.view(_I32).shuffle([i & 4 | (0, 2, 1, 3)[i & 3] for i in range(fours)])
+    points = _as_words(zero_point, [i & 4 | (0, 2, 1, 3)[i & 3] for i in range(fours)])
     pairs = [(whole[i : i + 8], whole[i + 8 : i + 16]) for i in range(0, x.lanes, 16)]
     words = join([apply("llvm.x86.avx2.packssdw", 32, _I16, *pair) for pair in pairs])
-    words = words.apply("sadd.sat", points.view(dtype).cast(_I16))
+    words = words.apply("sadd.sat", points)
     pack = f"llvm.x86.avx2.pack{'us' if dtype == _U8 else 'ss'}wb"
     packed = apply(pack, 32, dtype, words[:16], words[-16:])
     low, high = packed.view(_I32)[:4], packed.view(_I32)[4:]
@@ -135,10 +142,8 @@ class Avx512(Avx2):
         whole = apply("llvm.lrint.v16i32.v16f32", 64, _I32, x if fits_int32 else _capped(x))
         pairs = [(whole[i : i + 16], whole[i + 16 : i + 32]) for i in range(0, x.lanes, 32)]
         words = join([apply("llvm.x86.avx512.packssdw.512", 64, _I16, *pair) for pair in pairs])
-        points = zero_point.view(_I32).shuffle(
-            [i & 8 | (i & 1) << 2 | i >> 1 & 3 for i in range(fours)]
-        )
-        words = words.apply("sadd.sat", points.view(dtype).cast(_I16))
+        points = _as_words(zero_point, [i & 8 | (i & 1) << 2 | i >> 1 & 3 for i in range(fours)])
+        words = words.apply("sadd.sat", points)
         pack = f"llvm.x86.avx512.pack{'us' if dtype == _U8 else 'ss'}wb.512"
         packed = apply(pack, 64, dtype, words[:32], words[-32:])
         return packed.view(_I32).shuffle([(i & 3) << 2 | i >> 2 for i in range(fours)]).view(dtype)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from octavo.dtypes.elements import Element
-from octavo.graph.dims import ceil_div, product
+from octavo.graph.dims import ceil_div, product, round_up
 from octavo.graph.primitives import extremes
 from octavo.jit.builder import Builder, Span
 from octavo.jit.indices import max_size, min_size, unravel
@@ -67,11 +67,16 @@ class Depthwise(Kernel):
     def _working(self) -> Element:
         return self.source.dtype if self.mode == "max" else F32
 
+    def _row_unit(self) -> int:
+        """How many rows of outputs are best computed together."""
+        return 1
+
     def _division(self) -> tuple[tuple[Index, ...], tuple[Index, ...]]:
         """Return the number of patches along each axis, and their size."""
         images, rows, columns, channels = self.shape
         bands = max_size(1, ceil_div(rows, _ROWS))
         height = max_size(1, ceil_div(rows, min_size(ceil_div(bands, 2) * 2, 2 * bands - 1)))
+        height = round_up(height, self._row_unit())
         # The ring of a strided window would otherwise crowd the first-level cache.
         widest = _COLUMNS // min(2, self.axes[1].stride)
         width = (

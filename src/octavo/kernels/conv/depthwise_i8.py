@@ -1,8 +1,9 @@
 """8-bit depthwise convolution on targets that have a dot product instruction.
 
-For a row of outputs, each four input rows are interleaved, so that a channel's lane holds a column
-of the window. One instruction then does the work of four float multiply-adds, and its accumulators
-go straight through the epilogue.
+Each four input rows are interleaved, so that a channel's lane holds a column of the window. One
+instruction then does the work of four float multiply-adds, and its accumulators go straight through
+the epilogue. If that is more rows than a window has, they serve several rows of outputs, each with
+its weights moved down.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from octavo.jit.targets.target import Target
 from octavo.jit.values import F32, I8, I32, LANES, U8, U16, Index, Vec, join, zip_groups
 from octavo.kernels.access import emitted
 from octavo.kernels.conv.depthwise import CHANNELS, Depthwise
-from octavo.kernels.gemm.epilogue import EpilogueEmitter
+from octavo.kernels.gemm.epilogue import EpilogueEmitter, lanes_in_registers, spans_of_widths
 from octavo.kernels.gemm.im2col import WindowAxis
 from octavo.kernels.gemm.microkernels.int8 import retyped
 from octavo.runtime.kernel import Job, Regions
@@ -27,7 +28,9 @@ from octavo.runtime.kernel import Job, Regions
 
 @dataclass(frozen=True)
 class DotDepthwise(Depthwise):
-    """The weights, less their zero points, must fit int8."""
+    """`weights` are as `octavo.PackTapQuads` gives them. `widths` are from `span_widths`."""
+
+    widths: tuple[int, ...] = ()
 
     @staticmethod
     def supports(target: Target, axes: Sequence[WindowAxis]) -> bool:
@@ -36,65 +39,54 @@ class DotDepthwise(Depthwise):
         suits = 3 <= down.kernel <= 8 and across.stride <= across.kernel <= 8
         return suits and target.has_dot and target.has_fma
 
+    @staticmethod
+    def shifts(down: WindowAxis) -> tuple[int, ...]:
+        """Return where each window starts among the rows that are interleaved together.
+        More than two would gain less than fetching their weights costs."""
+        spare = -down.kernel % 4 if down.dilation == 1 else 0
+        return tuple(range(0, spare + 1, down.stride))[:2]
+
     @property
     def _quads(self) -> int:
         return -(-self.axes[0].kernel // 4)
+
+    def _row_unit(self) -> int:
+        return len(self.shifts(self.axes[0]))
 
     def cycles(self) -> Index:
         return self.multiply_adds() // 24
 
     def regions(self) -> Regions:
-        lanes = self._quads * CHANNELS
         return {
             "padding": (self.source.dtype, CHANNELS),
-            "taps": (I32, self.axes[1].kernel * lanes),
-            "columns": (I32, self._ring_width(self._division()[1][2]) * lanes),
+            "columns": (I32, self._ring_width(self._division()[1][2]) * self._quads * CHANNELS),
         }
 
     def emit(self, b: Builder, job: Job) -> None:
-        epilogue, dtype = EpilogueEmitter(b, self.epilogue), self.source.dtype
+        epilogue = EpilogueEmitter(b, self.epilogue, lanes_in_registers(b.target))
+        dtype, together = self.source.dtype, self._row_unit()
         point = b.constant(0, dtype) if self.zero_point is None else emitted(self.zero_point)[0]
         job.scratch["padding"].store(point.splat(CHANNELS))
         padding = retyped(point, b.target.dot_input)
+        size = self.axes[1].kernel * self._quads * CHANNELS
         for (image, top, left, channel), (_, bottom, right, stop) in self._patches(b, job):
-            for span in self._spans(b, channel, stop, epilogue.lanes):
-                start = self._pack_taps(b, job.scratch["taps"], span) * -padding.cast(I32)
+            weights = self._taps().view(I32) + channel // CHANNELS * (together * size + CHANNELS)
+            for span in spans_of_widths(b, self.widths, channel, stop, self.shape[3]):
+                taps = weights + (span.start - channel)
+                start = (taps + together * size).load(span.lanes) * -padding.cast(I32)
                 if self.bias is not None:
                     start += (emitted(self.bias) + span.start).load(span.lanes, span.count)
-                for y in b.range(top, bottom, nonempty=True):
-                    with b.when(epilogue.starts_line(span.start)):
-                        for x in b.range(left, right, nonempty=True):
-                            epilogue.prefetch([image, y], x, span.start, span.lanes)
-                    self._interleave(b, job, (image, y, left), right - left, span, padding)
-                    epilogue.finish(
-                        [image, y],
-                        right - left,
-                        span,
-                        lambda x: (left + x, self._sum(job, x, start)),
-                    )
+                for first in b.range(top, bottom, together, nonempty=True):
+                    self._interleave(b, job, (image, first, left), right - left, span, padding)
+                    for y in b.range(first, bottom.at_most(first + together), nonempty=True):
+                        own = taps + (y - first) * size
+
+                        def results(group: list[Vec]) -> Iterator[tuple[Index, Vec]]:
+                            sums = self._sums(job.scratch["columns"], own, group, start)
+                            return zip((left + x for x in group), sums, strict=True)
+
+                        epilogue.finish_groups([image, y], right - left, span, results)
         epilogue.close()
-
-    def _spans(self, b: Builder, first: Vec, stop: Vec, lanes: int) -> Iterator[Span]:
-        whole = stop - stop % lanes
-        for start in b.range(first, whole, lanes):
-            yield Span(start, lanes, None)
-        yield from b.spans(stop, whole, total=self.shape[3])
-
-    def _pack_taps(self, b: Builder, taps: Pointer, span: Span) -> Vec:
-        """Write a quad of weights for each column of the window, and return each channel's sum."""
-        height, width = (axis.kernel for axis in self.axes)
-        panels = [
-            self._taps() + (span.start + i) * (height * width) for i in range(0, span.lanes, LANES)
-        ]
-        total = b.variable(b.constant(0, I32, span.lanes))
-        for j, quad in ((j, quad) for j in b.range(width) for quad in range(self._quads)):
-            packed = b.constant(0, I32, span.lanes)
-            for i in range(4 * quad, min(4 * quad + 4, height)):
-                tap = join([(p + (i * width + j) * LANES).load(LANES) for p in panels]).cast(I32)
-                packed |= (tap & 255) << 8 * (i % 4)
-                total.value += tap
-            (taps + (j * self._quads + quad) * span.lanes).store(packed)
-        return total.value
 
     def _interleave(
         self,
@@ -110,7 +102,7 @@ class DotDepthwise(Depthwise):
         start = (-first).at_least(0).at_most(count)
         stop = b.index(across.size - first).at_most(count).at_least(start)
         rows = []
-        for i in range(down.kernel):
+        for i in range(down.kernel + self.shifts(down)[-1]):
             row = b.index(y * down.stride + i * down.dilation - down.pad)
             real, source = (row >= 0) & (row < down.size), self.source.at(image, row, first)
             address = real.select((source + span.start).address, job.scratch["padding"].address)
@@ -125,14 +117,21 @@ class DotDepthwise(Depthwise):
             quads = [_quads_of(values[i : i + 4]) for i in range(0, len(values), 4)]
             (columns + x * pitch).store(join(quads).view(padding.dtype))
 
-    def _sum(self, job: Job, x: Vec, total: Vec) -> Vec:
-        target, across, lanes = x.b.target, self.axes[1], total.lanes
-        for j, quad in itertools.product(range(across.kernel), range(self._quads)):
-            column = (x * across.stride + j * across.dilation) * self._quads + quad
-            inputs = (job.scratch["columns"] + column * lanes).load(lanes)
-            weights = (job.scratch["taps"] + (j * self._quads + quad) * lanes).load(lanes)
-            total = target.dot(total, inputs.view(target.dot_input), weights.view(I8))
-        return total if self.bias is None else total.cast(F32)
+    def _sums(self, columns: Pointer, taps: Pointer, group: list[Vec], start: Vec) -> list[Vec]:
+        """Several outputs share each load of weights."""
+        target, across, lanes = start.b.target, self.axes[1], start.lanes
+        firsts = [columns + x * (across.stride * self._quads * lanes) for x in group]
+        totals = [start.b.variable(start) for _ in group]
+        # Unrolled, LLVM would take the outputs in turn and spill what they share.
+        for j in start.b.range(across.kernel):
+            for quad in range(self._quads):
+                weights = (taps + (j * self._quads + quad) * CHANNELS).load(lanes).view(I8)
+                for first, total in zip(firsts, totals, strict=True):
+                    inputs = (first + (j * across.dilation * self._quads + quad) * lanes).load(
+                        lanes
+                    )
+                    total.value = target.dot(total.value, inputs.view(target.dot_input), weights)
+        return [total.value if self.bias is None else total.value.cast(F32) for total in totals]
 
 
 def _quads_of(rows: list[Vec]) -> Vec:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from octavo.graph.dims import ceil_div
 from octavo.graph.expression import Expr
 from octavo.jit.builder import Builder, Span
 from octavo.jit.indices import is_constant
 from octavo.jit.memory import Pointer
+from octavo.jit.targets.target import Target
 from octavo.jit.values import LANES, Index, Vec, join
 from octavo.kernels.access import Access, StagedPointer, load_span, store_span
 from octavo.kernels.elementwise.expressions import Evaluator
@@ -112,3 +115,27 @@ class EpilogueEmitter:
 
     def close(self) -> None:
         self._observer.publish()
+
+
+def lanes_in_registers(target: Target) -> int:
+    """How many accumulators to take straight through an epilogue. They are enough to hide the
+    products' latency, and a power of two, since LLVM is clumsy with any other length."""
+    return LANES * (8 if target.registers >= 32 else 4)
+
+
+def span_widths(target: Target, columns: int) -> tuple[int, ...]:
+    """Return the widest span that suits `lanes_in_registers`, and any narrower one for the rest."""
+    panels = ceil_div(columns, LANES)
+    widest = next(x for x in (4, 2, 1) if x <= panels and x * LANES < lanes_in_registers(target))
+    return tuple(LANES * x for x in dict.fromkeys((widest, math.gcd(panels, widest))))
+
+
+def spans_of_widths(
+    b: Builder, widths: Sequence[int], start: Index, stop: Index, total: Index
+) -> Iterator[Span]:
+    """Cover a range of `total` columns with spans of each of the `span_widths` in turn."""
+    for width in widths[:-1]:
+        whole = stop - stop % width
+        yield from (Span(column, width, None) for column in b.range(start, whole, width))
+        start = whole
+    yield from b.spans(stop, start, total=total, lanes=widths[-1])

@@ -6,12 +6,10 @@ straight through the epilogue, while the processor already multiplies the next o
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from octavo.graph.dims import ceil_div, product, typical
-from octavo.jit.builder import Builder, Span
+from octavo.jit.builder import Builder
 from octavo.jit.indices import min_size, unravel
 from octavo.jit.targets.target import Target
 from octavo.jit.values import LANES, Index, Vec, join
@@ -19,11 +17,16 @@ from octavo.kernels.access import Access
 from octavo.kernels.gemm.blocking import Blocking, short_blocking_for
 from octavo.kernels.gemm.core import PackRows, core_regions
 from octavo.kernels.gemm.driver import Section, gemm_cycles
-from octavo.kernels.gemm.epilogue import EpilogueEmitter
+from octavo.kernels.gemm.epilogue import (
+    EpilogueEmitter,
+    lanes_in_registers,
+    span_widths,
+    spans_of_widths,
+)
 from octavo.kernels.gemm.im2col import Im2col
 from octavo.kernels.gemm.microkernel import Block, Microkernel, Tile
 from octavo.runtime.kernel import Job, Kernel, Regions, Stream
-from octavo.runtime.staging import at_run_time
+from octavo.runtime.staging import at_run_time, multiple_at_run_time
 
 # A row's bytes times the vectors that it meets at once. Beyond this, larger tiles gain more.
 _MAX_TILE_BYTES = 384
@@ -34,12 +37,11 @@ _GATHERED = Tile(16, 1, coarse=True)
 
 @dataclass(frozen=True)
 class ShortGemm(Kernel):
-    """The first of the `tiles` covers as many columns as it can, and any second one the rest. They
-    have the same number of accumulators."""
+    """`widths` are the tiles', from `span_widths`."""
 
     batch: tuple[Index, ...]
     source: Im2col
-    tiles: tuple[Tile, ...]
+    widths: tuple[int, ...]
     section: Section
     blocking: Blocking
 
@@ -56,17 +58,15 @@ class ShortGemm(Kernel):
     ) -> ShortGemm:
         n, microkernel = section.n, section.microkernel
         assert isinstance(n, int)
-        # LLVM is clumsy with an epilogue whose length is not a power of two.
-        count, panels = 8 if target.registers >= 32 else 4, ceil_div(n, LANES)
-        widest = next(x for x in (4, 2, 1) if x < count and x <= panels)
-        widths = dict.fromkeys((widest, math.gcd(panels, widest)))
-        tiles = tuple(Tile(count // vectors, vectors) for vectors in widths)
+        widths = span_widths(target, n)
         row_bytes = source.k * source.source.dtype.itemsize
         blocking = short_blocking_for(product(batch), source.m, n, source.k, row_bytes)
         is_matrix = not source.axes and len(source.shape) == 1
         source = source.shared(is_matrix and microkernel.reads_in_place(target, source.k))
-        section = Section(tiles[-1].shared_n(n), microkernel, at_run_time(section.epilogue))
-        return cls(at_run_time(batch), source, tiles, section, blocking)
+        section = Section(
+            multiple_at_run_time(n, widths[-1]), microkernel, at_run_time(section.epilogue)
+        )
+        return cls(at_run_time(batch), source, widths, section, blocking)
 
     def tasks(self) -> Index:
         return product(self.batch) * self.blocking.blocks * self.blocking.chunks
@@ -82,8 +82,8 @@ class ShortGemm(Kernel):
         return core_regions(self.section.microkernel, _GATHERED, self.source, rows)
 
     def emit(self, b: Builder, job: Job) -> None:
-        blocking, n, widest = self.blocking, self.section.n, self.tiles[0]
-        epilogue = EpilogueEmitter(b, self.section.epilogue, widest.height * widest.width)
+        blocking, n = self.blocking, self.section.n
+        epilogue = EpilogueEmitter(b, self.section.epilogue, lanes_in_registers(b.target))
         packed = b.variable(-1)
         for task in job.tasks():
             number = task // blocking.chunks
@@ -91,12 +91,15 @@ class ShortGemm(Kernel):
             first_row = b.index(within * blocking.block_rows)
             count = min_size(b.index(blocking.block_rows), self.source.m - first_row)
             microkernel, source = self.section.microkernel.within(batch), self.source.within(batch)
-            block = Block(b, widest, source.k, n, first_row, count, job.scratch)
+            block = Block(b, _GATHERED, source.k, n, first_row, count, job.scratch)
             with b.when(packed.value.differs(number)):
                 packed.value = number
                 _pack(block, microkernel, source)
             rows = _packed_rows(block, microkernel, source)
-            for tile, span in self._spans(b, task - number * blocking.chunks):
+            start = (task - number * blocking.chunks) * blocking.chunk_columns
+            stop = min_size(start + blocking.chunk_columns, n)
+            for span in spans_of_widths(b, self.widths, start, stop, n):
+                tile = Tile(epilogue.lanes // span.lanes, span.lanes // LANES)
                 multiply = microkernel.direct_multiplier(replace(block, tile=tile), span.start)
 
                 def results(group: list[Vec]) -> list[tuple[Index, Vec]]:
@@ -106,18 +109,6 @@ class ShortGemm(Kernel):
 
                 epilogue.finish_groups(batch, count, span, results)
         epilogue.close()
-
-    def _spans(self, b: Builder, chunk: Vec) -> Iterator[tuple[Tile, Span]]:
-        """Loop over a chunk's columns."""
-        n, size, (*wider, last) = self.section.n, self.blocking.chunk_columns, self.tiles
-        start, stop = chunk * size, min_size(chunk * size + size, n)
-        for tile in wider:
-            whole = stop - stop % tile.width
-            yield from (
-                (tile, Span(x, tile.width, None)) for x in b.range(start, whole, tile.width)
-            )
-            start = whole
-        yield from ((last, span) for span in b.spans(stop, start, total=n, lanes=last.width))
 
 
 def _pack(block: Block, microkernel: Microkernel, source: Im2col) -> None:
