@@ -67,6 +67,8 @@ def test_dense(name):
             I8,
             TWO_TARGETS,
         ),
+        ((96, 1, 5, 5), {"pads": [2, 2, 2, 2], "strides": [2, 2]}, U8, ["avx512vnni", "avxvnni"]),
+        ((24, 1, 7, 3), {"pads": [3, 1, 3, 1]}, I8, ["avx512vnni", "neondot"]),
         ((3, 1, 8, 7), {"auto_pad": "SAME_UPPER", "strides": [2, 2]}, U8, TWO_TARGETS),
     ],
 )
@@ -135,13 +137,21 @@ def test_a_common_layer_at_the_ends_of_its_range(channels, zero_point):
     check(net, net.ConvInteger(x, w, U8(zero_point), pads=[1] * 4), "conv", *more)
 
 
-@pytest.mark.parametrize(("channels", "size"), [(114, 128), (115, 128), (9, 227), (9, 228)])
+@pytest.mark.parametrize(("channels", "columns"), [(16, 16), (33, 40), (96, 128)])
+def test_winograd_with_one_group_of_patches_and_with_several(channels, columns):
+    rng = np.random.default_rng(3)
+    net, x, more = images(lambda *s: whole_range(rng, U8, *s), channels, 2)
+    y = net.ConvInteger(x, whole_range(rng, I8, columns, channels, 3, 3), U8(9), pads=[1, 2, 1, 0])
+    check(net, y, "conv", *more, on=["avx512vnni", "avxvnni" if channels > 16 else "avx512"])
+
+
+@pytest.mark.parametrize(("channels", "size"), [(114, 128), (115, 128), (17, 227), (17, 228)])
 def test_on_each_side_of_what_winograd_can_hold(channels, size):
     """Its sums must stay below 2**25, and its transformed weights within 16 bits."""
-    net, full = Net(), np.full((1, channels, 11, 13), 255, U8)
+    net, full = Net(), np.full((1, channels, 11, 15), 255, U8)
     w = np.stack([np.full((channels, 3, 3), fill, U8) for fill in (size, 0)])
     y = net.ConvInteger(net.input(full), w, net.input(U8(0)), U8([0, size]), pads=[2, 0, 1, 1])
-    check(net, y, "conv", [0 * full, np.array(255, U8)], on=["avx2"])
+    check(net, y, "conv", [0 * full, np.array(255, U8)], on=["avx2", "avx512vnni"])
 
 
 @pytest.mark.parametrize("group", [1, 2, 6])

@@ -1,4 +1,4 @@
-"""One row takes panels that lie apart, and gives the bits that it would give among other rows."""
+"""One row has a tile of its own, and gives the bits that it would give among other rows."""
 
 import numpy as np
 import pytest

@@ -12,12 +12,14 @@ from octavo.compiler.filters import centred
 from octavo.compiler.lowering.gemm import Draft
 from octavo.compiler.lowering.schedule import Schedule
 from octavo.graph.dims import Index, ceil_div, product, round_up, typical
+from octavo.jit.targets.target import Target
 from octavo.jit.values import LANES
 from octavo.kernels.access import Access
 from octavo.kernels.conv.minimal_filtering import Filtering
 from octavo.kernels.conv.winograd_f32 import FloatWinograd, Patches
-from octavo.kernels.conv.winograd_i16 import FILTER_TRANSFORM, LIMIT, Winograd
+from octavo.kernels.conv.winograd_i16 import FILTER_TRANSFORM, LIMIT, SIDE, Winograd, channel_group
 from octavo.kernels.gemm.im2col import WindowAxis
+from octavo.kernels.gemm.microkernel import Tile
 from octavo.ops.core.build import as_value, call
 from octavo.ops.onnx.tensor.movement import reshaped
 from octavo.runtime.kernel import Kernel
@@ -25,7 +27,9 @@ from octavo.runtime.staging import always_at_run_time, at_run_time, multiple_at_
 
 # Transformed filters are eight times as large. Past this many, they save little time for the
 # memory and the start-up that they take.
-_MAX_FILTERS = 128 * 128
+_MAX_FILTERS = 256 * 256
+# Reading them takes as long as the products unless an image has a pixel for every so many.
+_FILTERS_PER_PIXEL = 128
 _MIN_CHANNELS, _MIN_PIXELS = 8, 100
 # Likewise for floats, whose code has a line for each term.
 _MAX_FLOATS, _MAX_TERMS, _MIN_PATCHES = 2**21, 64, 32
@@ -103,6 +107,17 @@ def _pays(patches: Patches, direct: Draft) -> bool:
     return count * (multiplying + transforming) < direct.problem.m * direct.problem.k * columns
 
 
+def _integer_pays(target: Target, image: Sequence[Index], channels: int, columns: int) -> bool:
+    pixels = typical(product(image))
+    if pixels < _MIN_PIXELS or channels * columns > min(_MAX_FILTERS, _FILTERS_PER_PIXEL * pixels):
+        return False
+    if not target.has_dot:
+        return channels >= _MIN_CHANNELS
+    # A byte dot product is twice as quick, so little of a vector or a patch may go to waste.
+    covered = typical(product([round_up(size, SIDE) for size in image]))
+    return channels >= LANES and 4 * pixels >= 3 * covered
+
+
 def _integer(schedule: Schedule, direct: Draft) -> Winograd | None:
     node, patches = direct.chain.anchor, direct.source
     if not Winograd.supports(schedule.target, patches.axes):
@@ -111,8 +126,7 @@ def _integer(schedule: Schedule, direct: Draft) -> Winograd | None:
     if not w.is_constant or (zero_points and not zero_points.is_constant):
         return None
     columns, channels = w.constant.shape[:2]
-    pixels = typical(product(patches.shape[-2:]))
-    if channels < _MIN_CHANNELS or channels * columns > _MAX_FILTERS or pixels < _MIN_PIXELS:
+    if not _integer_pays(schedule.target, patches.shape[-2:], channels, columns):
         return None
     sizes = np.abs(centred(w.constant, zero_points.constant if zero_points else None))
     if (
@@ -127,13 +141,17 @@ def _integer(schedule: Schedule, direct: Draft) -> Winograd | None:
     weights = schedule.view(
         call("octavo.PackWinograd", w, zero_points, transform=FILTER_TRANSFORM)
     ).address
-    widths = multiple_at_run_time(channels, LANES), multiple_at_run_time(columns, LANES)
+    vectors, max_patches, blocks = Winograd.division(schedule.target, shape, channels, columns)
     return Winograd(
         at_run_time(shape),
-        *widths,
+        multiple_at_run_time(channels, channel_group(schedule.target)),
+        Tile(1, vectors).shared_n(columns),
         at_run_time(source),
         axes,
         zero_point,
         weights,
         at_run_time(direct.section.epilogue),
+        vectors,
+        max_patches,
+        blocks,
     )

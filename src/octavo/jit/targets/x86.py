@@ -119,6 +119,9 @@ class AvxVnni(Avx2):
     def dot(self, total: Vec, x: Vec, y: Vec) -> Vec:
         return self.in_pieces("llvm.x86.avx512.vpdpbusd.256", 32, _I32, total, x, y)
 
+    def add_pair_sums(self, total: Vec, x: Vec, y: Vec) -> Vec:
+        return self.in_pieces("llvm.x86.avx512.vpdpwssd.256", 32, _I32, total, x, y)
+
 
 class Avx512(Avx2):
     """Skylake servers, which multiply bytes as AVX2 does, in registers twice as wide."""
@@ -176,3 +179,6 @@ class Avx512Vnni(Avx512):
 
     def dot(self, total: Vec, x: Vec, y: Vec) -> Vec:
         return self.in_pieces("llvm.x86.avx512.vpdpbusd.512", 64, _I32, total, x, y)
+
+    def add_pair_sums(self, total: Vec, x: Vec, y: Vec) -> Vec:
+        return self.in_pieces("llvm.x86.avx512.vpdpwssd.512", 64, _I32, total, x, y)

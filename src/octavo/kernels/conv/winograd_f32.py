@@ -19,26 +19,24 @@ from typing import cast
 
 from octavo.graph.dims import ceil_div, product
 from octavo.jit.builder import Builder
-from octavo.jit.indices import Odometer, max_size, min_size, offset, unravel
+from octavo.jit.indices import Odometer, min_size, offset, unravel
 from octavo.jit.math import fma
 from octavo.jit.memory import Pointer
 from octavo.jit.values import F32, I64, LANES, U8, Index, Multiple, Vec
 from octavo.kernels.access import Access, StagedPointer, emitted
 from octavo.kernels.conv.minimal_filtering import Combination, Filtering, nested_planes
+from octavo.kernels.gemm.blocking import even_blocks
 from octavo.kernels.gemm.core import MultiplyPanels, list_lines
 from octavo.kernels.gemm.epilogue import Epilogue, EpilogueEmitter
 from octavo.kernels.gemm.im2col import Im2col, WindowAxis, Windows
 from octavo.kernels.gemm.microkernel import Block, Tile
 from octavo.kernels.gemm.microkernels.f32 import FloatMicrokernel
-from octavo.runtime.kernel import Job, Kernel, Regions, Subroutine, even_tasks, unknown
-from octavo.runtime.plan import THREADS
+from octavo.runtime.kernel import Job, Kernel, Regions, Subroutine, unknown
 
 # Enough patches to spread the reading of weights over, and few enough to stay in the cache.
 _BLOCK_PATCHES = 48
 # This many weights stay in the second-level cache from one block to the next.
 _CACHED_WEIGHTS = 2**17
-# Threads that share a block each transform it, which is little beside this many tiles of columns.
-_TILES_FOR_SHARING = 2
 
 
 @dataclass(frozen=True)
@@ -84,9 +82,7 @@ class Patches:
         return [len(terms) for terms in nested_planes(*self.filterings)]
 
     def blocks(self, tiles: Index) -> Index:
-        """Return how many blocks to make, so that their tasks come out even among the threads."""
-        sharing = max_size(1, THREADS // max_size(1, tiles // _TILES_FOR_SHARING))
-        return even_tasks(product(self.grid), _BLOCK_PATCHES, sharing)
+        return even_blocks(product(self.grid), _BLOCK_PATCHES, tiles)
 
     @property
     def pitch(self) -> Index:

@@ -16,6 +16,7 @@ from octavo.jit.indices import planned
 from octavo.jit.values import Index
 from octavo.kernels.gemm.microkernel import Tile
 from octavo.runtime.frame import CYCLES_PER_THREAD
+from octavo.runtime.kernel import even_tasks
 from octavo.runtime.plan import CACHE_BYTES, THREADS
 from octavo.runtime.staging import always_at_run_time
 
@@ -78,6 +79,13 @@ def short_blocking_for(batch: Index, m: Index, n: Index, k: Index, row_bytes: In
     chunk = abbreviated(round_up(ceil_div(n, ceil_div(n, widest)), 64))
     max_rows = maximum(1, _SHORT_BLOCK_BYTES // 16 // (row_bytes + minimum(n, chunk))) * 16
     return _divided(batch, (m, n, k), n, (abbreviated(max_rows), chunk), Tile.row_unit)
+
+
+def even_blocks(patches: Index, max_patches: int, tiles: Index) -> Index:
+    """Return how many blocks to cut Winograd's patches into, so that the tasks, each of a block and
+    a tile of columns, come out even among the threads. Threads that share a block each transform
+    it, which is little beside two tiles."""
+    return even_tasks(patches, max_patches, maximum(1, THREADS // maximum(1, planned(tiles) // 2)))
 
 
 def _divided(

@@ -7,7 +7,7 @@ whole range.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from octavo.graph.dims import ceil_div
@@ -125,7 +125,7 @@ def multiply_words(
     k = block.k if is_constant(block.k % 4, 0) else ceil_div(block.k, 4) * 4
     accumulators = [[b.variable(b.constant(0, I32, lanes))] for _ in range(height)]
     add_word_products(
-        b, accumulators, rows, block.tile.height, block.scratch["panel"], k, each_turn
+        b, accumulators, rows, block.tile.height, [block.scratch["panel"]], k, each_turn
     )
     block.store(top, accumulators)
 
@@ -146,21 +146,23 @@ def add_word_products(
     accumulators: list[list[Variable]],
     activations: Pointer,
     rows: int,
-    weights: Pointer,
+    panels: Sequence[Pointer],
     k: Index,
     each_turn: Callable[[Index], None] = lambda _: None,
+    group: int = LANES,
 ) -> None:
-    """Multiply int16 activations, `[16 activations][rows][16]`, by int16 weights,
+    """Multiply int16 activations, `[group of K][row][group]`, by panels of int16 weights,
     `[pair][16][2]`."""
     lanes = accumulators[0][0].value.lanes
-    for span in b.spans(k):
-        w, x = weights + span.start * LANES, activations + span.start * rows
+    for span in b.spans(k, lanes=group):
+        w, x = [panel + span.start * LANES for panel in panels], activations + span.start * rows
         each_turn(span.start)
         pairs = ceil_div(span.used, 2)
+        unrolled = len(accumulators) > 4 and group == LANES
         accumulate(
-            range(pairs) if isinstance(pairs, int) and len(accumulators) > 4 else b.range(pairs),
+            range(pairs) if isinstance(pairs, int) and unrolled else b.range(pairs),
             accumulators,
-            lambda pair: [(w + pair * 2 * LANES).load(2 * lanes)],
-            lambda pair, row: (x + row * LANES).view(I32)[pair].splat(lanes).view(I16),
+            lambda pair: [(panel + pair * 2 * LANES).load(2 * lanes) for panel in w],
+            lambda pair, row: (x + row * group).view(I32)[pair].splat(lanes).view(I16),
             b.target.add_pair_sums,
         )
