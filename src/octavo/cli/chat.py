@@ -28,7 +28,7 @@ def chat(
         typer.Argument(metavar="MODEL", help="A decoder's file or folder, or a name on the Hub."),
     ],
     prompt: Annotated[
-        str | None, typer.Argument(metavar="[PROMPT]", help="Answer just this, and exit.")
+        str | None, typer.Argument(metavar="PROMPT", help="Answer just this, and exit.")
     ] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
     tokenizer: Annotated[
