@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from octavo.compiler.scalars import Inputs, Scalars, is_known
+from octavo.compiler.trip_counts import TripCount
 from octavo.dtypes.elements import Array, element
 from octavo.errors import OctavoError
 from octavo.graph.appending import FIRST_CARRIED_IN, FIRST_CARRIED_OUT, appended_items
@@ -133,7 +134,9 @@ class ControlFlow:
 
         kept = [i for i, value in enumerate(carried) if value]
         rows = [i for i in range(len(results)) if i not in kept]
-        count = self._count(limit, condition, again) if rows else 0
+        changes = [(_present(carried[i]), _present(initial[i]), results[i]) for i in kept]
+        trips = TripCount(self._scalars, counter, changes)
+        count = trips.of(limit, condition, again) if rows else 0
         empty = node.attributes["empty_stacks"][FIRST_CARRIED_OUT:]
         typed = Graph(
             [counter, *filter(None, carried)], [again, *(results[i] for i in (*kept, *rows))]
@@ -142,14 +145,6 @@ class ControlFlow:
         own = [limit, condition, *(initial[i] for i in kept)]
         outputs = self._typed_loop(node, own, typed, captures, count)
         return [value for _, value in sorted(zip((*kept, *rows), outputs, strict=True))]
-
-    def _count(self, limit: Value | None, condition: Value | None, again: Value) -> Size:
-        """Return how many times a loop runs, which may be negative for none."""
-        if limit and again.is_constant and again.constant.item():
-            starts = self._scalars.size_of(condition) if condition else 1
-            if starts is not None and (count := self._scalars.size_of(limit)) is not None:
-                return count * starts
-        raise Undecided("the number of iterations")
 
     def _scan(self, node: Node, inputs: Inputs) -> list[Value]:
         settings: Mapping[str, Any] = node.attributes

@@ -27,6 +27,7 @@ from octavo.formats.onnx_protobuf import (
 from octavo.formats.onnx_schemas import check_against_schema, is_usual
 from octavo.formats.onnx_tensors import read_sparse, read_tensor
 from octavo.formats.unique_names import Names
+from octavo.graph.invariants import without_invariants
 from octavo.graph.model import check_depth
 from octavo.graph.nodes import Graph, Node, Value, constant
 from octavo.ops.core.interpreter import blaming
@@ -160,6 +161,8 @@ class GraphReader:
         node = Node(key, inputs, outputs, attributes, proto.name)
         if key in LENGTH_INPUTS and (length := node.input(LENGTH_INPUTS[key])):
             node.inputs[LENGTH_INPUTS[key]] = self.as_size(length)
+        if key == "Loop" and isinstance(attributes.get("body"), Graph):
+            return without_invariants(node, self.overridable)
         return upgrade(node, version)
 
     def inline(

@@ -8,6 +8,7 @@ from octavo.compiler.passes.canonical import canonicalize
 from octavo.compiler.passes.cast_weights import dequantize_cast_weights
 from octavo.compiler.passes.early_slices import slice_before_products
 from octavo.compiler.passes.group_order import sort_groups
+from octavo.compiler.passes.hoisted_products import hoist_products
 from octavo.compiler.passes.integer_attention import fuse_integer_attention
 from octavo.compiler.passes.integer_products import IntegerProducts
 from octavo.compiler.passes.kernel_fusion import (
@@ -37,6 +38,7 @@ from octavo.jit.targets.target import Target
 def optimize(graph: Graph, target: Target) -> dict[str, str]:
     """Rewrite a typed graph in place. Return, by node name, why a product stays in float."""
     products = IntegerProducts()
+    hoist_products(graph)
     for body in (body for node in graph.nodes() for body in bodies_of(node)):
         products.reasons |= optimize(body, target)
     rewrite(

@@ -19,7 +19,7 @@ from octavo.ops.core.size_arithmetic import truncated_quotient
 from octavo.ops.core.table import lookup
 
 # float32 holds every whole number up to this.
-_EXACT_LIMIT = 2**24 - 1
+EXACT_LIMIT = 2**24 - 1
 _MOVEMENTS = ("Concat", "Gather", "Reshape", "Slice")
 
 
@@ -64,7 +64,7 @@ class _Leaves:
         return not (
             _is_small_float(value)
             and node
-            and (node.op in _ARITHMETIC or node.op in _MOVEMENTS or _is_cast(node))
+            and (node.op in _ARITHMETIC or node.op in _MOVEMENTS or is_cast(node))
         )
 
 
@@ -74,7 +74,7 @@ def _is_small_float(value: Value) -> bool:
     return typical(product(value.shape)) <= SYMBOLIC_ELEMENTS
 
 
-def _is_cast(node: Node) -> bool:
+def is_cast(node: Node) -> bool:
     expressions = node.attributes["expressions"] if node.op == "octavo.Map" else []
     if len(expressions) != 1 or len(node.inputs) != 1:
         return False
@@ -97,14 +97,14 @@ def ratios(value: Value) -> Array:
         known[node.outputs[0]] = np.asarray(_follow(node, fetch), object)
     result = fetch(value)
     parts = [ratio for array in known.values() for ratio in array.flat]
-    if any(abs(typical(n)) > _EXACT_LIMIT for r in parts for n in (r.numerator, r.denominator)):
+    if any(abs(typical(n)) > EXACT_LIMIT for r in parts for n in (r.numerator, r.denominator)):
         raise Undecided(f"whether {value!r} is computed exactly")
     problem = "a size is too large for float32"
     for ratio in dict.fromkeys(parts):
         require_at_most(1, ratio.denominator, "a size is divided by zero")
-        require_at_most(ratio.denominator, _EXACT_LIMIT, problem)
-        require_at_most(ratio.numerator, _EXACT_LIMIT, problem)
-        require_at_most(-_EXACT_LIMIT, ratio.numerator, problem)
+        require_at_most(ratio.denominator, EXACT_LIMIT, problem)
+        require_at_most(ratio.numerator, EXACT_LIMIT, problem)
+        require_at_most(-EXACT_LIMIT, ratio.numerator, problem)
     return result
 
 
@@ -126,7 +126,7 @@ def _follow(node: Node, fetch: Callable[[Value], Array]) -> Any:
     operands = [fetch(value) for value in node.operands]
     if node.op not in ("Floor", "Ceil") and any(r.rounded for x in operands for r in x.flat):
         raise Undecided(f"the rounding errors of {node!r}")
-    if _is_cast(node):
+    if is_cast(node):
         return operands[0]
     return np.frompyfunc(_ARITHMETIC[node.op], len(operands), 1)(*operands)
 
