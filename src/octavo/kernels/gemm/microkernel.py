@@ -323,10 +323,10 @@ class Prefetcher:
     def step(self, height: int, steps: int = 1) -> None:
         self.stepper(height, steps)()
 
-    def stepper(self, height: int, steps: int = 1) -> Callable[[], None]:
-        """Return `step` with its division done, which LLVM would not move out of a loop."""
-        # A short tile may be its block's only one, and then has to fetch every line by itself.
-        count = ceil_div(self._bytes * steps, 64 if height <= 2 else 128)
+    def stepper(self, height: int, steps: int = 1, *, alone: bool = False) -> Callable[[], None]:
+        """Return `step` with its division done, which LLVM would not move out of a loop. A tile
+        that may be `alone` in its block, as a short one may, has to fetch every line by itself."""
+        count = ceil_div(self._bytes * steps, 64 if alone or height <= 2 else 128)
         stride = ceil_div(self._pace * steps, count)
 
         def step() -> None:

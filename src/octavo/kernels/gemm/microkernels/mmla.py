@@ -169,6 +169,9 @@ class Q4MmlaMicrokernel(Q4DotMicrokernel):
 class _MmlaMultiplier(DotMultiplier):
     """Here the weights are the unsigned operand, so in each square the rows alternate."""
 
+    def few_rows(self) -> int:
+        return self.block.tile.short
+
     def unpack(self, k: int) -> None:
         (panel,), (result,) = self._panels, self._unpacked
         for i in self.block.b.range(0, k, 8):
@@ -189,7 +192,7 @@ class _MmlaMultiplier(DotMultiplier):
         sums = [block.accumulators(top) + row * LANES for row in range(height)]
         for total in sums:
             total.store(b.constant(0, F32, LANES))
-        segment, prefetch = self._segment, self._prefetch[height]
+        segment, prefetch = self._segment, self._prefetch[height, False]
         for number in b.range(layout.blocks):
             entry = self._microkernel.entry(block, top, number)
             rows = [entry + row * (layout.block + 8) for row in range(height)]

@@ -156,15 +156,29 @@ class Q4Multiplier(ABC):
         self._panels = microkernel.packed_panels(block, column)
         firsts = [panel.first for panel in self._panels]
         prefetcher = Prefetcher(block, firsts, layout.panel_bytes, 80)
-        steps = self._segment // 8
-        self._prefetch = {x: prefetcher.stepper(x, steps) for x in block.tile.heights}
+        self._prefetch = {
+            (height, packed): prefetcher.stepper(height, self._segment // 8, alone=packed)
+            for height in block.tile.heights
+            for packed in (False, True)
+        }
+        # Whether the tile that is being emitted reads the weights as they are packed.
+        self._is_packed = True
         b, k = block.b, layout.blocks * layout.block
         self._whole = layout.bits == 8 and self.takes_whole_bytes()
         self._planes = 1 if self._whole else microkernel.planes
         size = k * self._planes * LANES
         self._unpacked = [block.scratch["panels"] + i * size for i in range(len(firsts))]
-        with b.when(b.index(block.rows) > block.tile.short):
+        with b.when(b.index(block.rows) > self.few_rows()):
             self.unpack(k)
+
+    def few_rows(self) -> int:
+        """Up to this many rows, tiles unpack the weights as they go. Memory sets their pace, and it
+        would stand idle while a panel was unpacked. A whole tile lacks the registers for that on
+        most targets."""
+        tile = self.block.tile
+        if self.block.b.target.registers >= 32:
+            return 4 * tile.height
+        return max(tile.heights[:-1], default=tile.height)
 
     def unpack(self, k: int) -> None:
         """Write the panels' weights as bytes, in the order that taller tiles read them."""
@@ -196,6 +210,13 @@ class Q4Multiplier(ABC):
         """Add a tile's integer products over the segment that starts at row `first`."""
 
     def multiply(self, top: Index, height: int) -> None:
+        block, few = self.block, self.few_rows()
+        is_whole = height == block.tile.height > 1
+        packed = not is_whole or (few >= height and block.b.index(block.rows) <= few)
+        for self._is_packed in block.b.either(packed):
+            self._multiply(top, height)
+
+    def _multiply(self, top: Index, height: int) -> None:
         block, b, layout, panels = self.block, self.block.b, self._microkernel.blocks, self._panels
         places = list(itertools.product(range(height), range(len(panels))))
         first = block.accumulators(top)
@@ -238,14 +259,13 @@ class Q4Multiplier(ABC):
     ) -> None:
         """Go through a segment with `add`, which takes an accumulator, weights and activations."""
         height, pitch = len(accumulators), self._microkernel.blocks.block + 8
-        is_short = height <= self.block.tile.short
-        later = (range if unrolled or is_short else self.block.b.range)(4, self._segment, 4)
-        self._prefetch[height]()
+        later = (range if unrolled or self._is_packed else self.block.b.range)(4, self._segment, 4)
+        self._prefetch[height, self._is_packed]()
         # The first step stands apart, so that nothing is added to zero.
         accumulate(
             itertools.chain([0], later),
             accumulators,
-            lambda i: self._weights(first, i, plane, packed=is_short),
+            lambda i: self._weights(first, i, plane),
             lambda i, row: quad_at(activations + i + row * pitch),
             lambda total, x, w: add(total, w, x),
         )
@@ -255,10 +275,10 @@ class Q4Multiplier(ABC):
         negated_sum, shifted = tail.view(I32)[1].splat(), self._microkernel.blocks.shifted
         return negated_sum * panel.zero_points(number) if shifted else negated_sum
 
-    def _weights(self, first: Index, i: Index, plane: int, *, packed: bool) -> list[Vec]:
+    def _weights(self, first: Index, i: Index, plane: int) -> list[Vec]:
         if self._whole:
             return [panel.word(first + i) for panel in self._panels]
-        if not packed:
+        if not self._is_packed:
             quad = ((first + i) * self._planes + 4 * plane) * LANES
             return [(panel + quad).load(4 * LANES) for panel in self._unpacked]
         assert isinstance(i, int)
@@ -308,8 +328,8 @@ class DotMultiplier(Q4Multiplier):
     def add_segment(
         self, accumulators: Accumulators, activations: Pointer, first: Index, plane: int
     ) -> None:
-        b, is_whole = self.block.b, len(accumulators) == self.block.tile.height > 1
-        unrolled = is_whole and b.target.unrolls_segments
+        b, height = self.block.b, len(accumulators)
+        unrolled = height > 2 and (self._is_packed or b.target.unrolls_segments)
 
         def dot(total: Vec, w: Vec, x: Vec) -> Vec:
             """Activations go first, as in other microkernels, unless that place is unsigned."""
