@@ -195,6 +195,16 @@ def test_max_pool(attributes, dtype):
     check(net, net.MaxPool(x, **attributes), "pool", *more)
 
 
+@pytest.mark.parametrize(("channels", "dtype"), [(64, U8), (120, I8), (96, U8), (64, F32)])
+def test_max_pool_of_many_channels(channels, dtype):
+    rng = np.random.default_rng(7)
+    draw = lambda *s: normal(rng, *s) if dtype == F32 else whole_range(rng, dtype, *s)  # noqa: E731
+    net, x, more = images(draw, channels, 2)
+    real = net.Cast(net.MaxPool(x, **POOLS[0]), to=1)
+    y, *_ = net.node("DynamicQuantizeLinear", net.Add(real, normal(rng, channels, 1, 1)), outputs=3)
+    check(net, [y, net.MaxPool(x, kernel_shape=[6, 5], pads=[3, 2, 3, 2])], "pool", *more[:3])
+
+
 @pytest.mark.parametrize("count_include_pad", [0, 1])
 @pytest.mark.parametrize("attributes", POOLS)
 def test_average_pool(attributes, count_include_pad):

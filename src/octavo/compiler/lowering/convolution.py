@@ -26,6 +26,7 @@ from octavo.jit.values import F32, I8, I32, LANES
 from octavo.kernels.access import Access
 from octavo.kernels.conv.depthwise import CHANNELS, Depthwise, fits_float32
 from octavo.kernels.conv.depthwise_i8 import DotDepthwise
+from octavo.kernels.conv.pooling import Pool, pool_lanes
 from octavo.kernels.gemm.epilogue import Epilogue, span_widths
 from octavo.kernels.gemm.im2col import WindowAxis
 from octavo.ops.core.build import call
@@ -128,7 +129,7 @@ def _is_compact(window: Window) -> bool:
 def _depthwise(schedule: Schedule, chain: Chain, window: Window, source: View) -> None:
     node = chain.anchor
     (_, w, *_), axes = node.operands, _two_axes(node, window)
-    fields: dict[str, Any] = {"mode": "dot"}
+    fields: dict[str, Any] = {}
     if (given := node.input(2)) and not (given.is_constant and not given.constant.any()):
         fields["zero_point"] = schedule.view(given).address
     if uses_dot := DotDepthwise.supports(schedule.target, axes) and _fits_int8(node):
@@ -181,14 +182,14 @@ def pool(schedule: Schedule, chains: Sequence[Chain]) -> None:
     if len(node.outputs) > 1 or x.ndim > 4 or name_of(x.dtype) not in ("float32", "int8", "uint8"):
         raise NoKernel("the kernel pools float32 or bytes over one or two axes, without indices")
     window = window_of(x.shape[2:], node.attributes["kernel_shape"], node.attributes)
-    if not _is_compact(window):
-        raise NoKernel("its window spans too many positions")
-    fields: dict[str, Any] = {"mode": "max"}
+    channels = x.shape[1]
+    lanes = LANES if isinstance(channels, Dim) else pool_lanes(x.dtype, channels)
+    fields: dict[str, Any] = {"mode": "max", "lanes": lanes}
     if node.op == "AveragePool":
         counted = counted_padding(window, node.attributes)
-        fields = {"mode": "mean", "counted_padding": counted and ((0, 0), *counted)[-2:]}
+        fields |= {"mode": "mean", "counted_padding": counted and ((0, 0), *counted)[-2:]}
     source = schedule.with_unit_stride(schedule.view(x), 1)
-    _add_windows(schedule, chain, window, source, Depthwise, fields)
+    _add_windows(schedule, chain, window, source, Pool, fields)
 
 
 def _add_windows(
@@ -196,7 +197,7 @@ def _add_windows(
     chain: Chain,
     window: Window,
     source: View,
-    kind: type[Depthwise],
+    kind: type[Depthwise | Pool],
     fields: dict[str, Any],
 ) -> None:
     """Add the step of a depthwise convolution or a pool."""
@@ -217,7 +218,7 @@ def _add_windows(
     if node.op == "ConvInteger" and (found := _with_bias_first(expression, tail.inputs, window)):
         expression, fields = found[0], {**fields, "bias": found[1].address}
     down, across = (replace(x, size=at_run_time(x.size)) for x in _two_axes(node, window))
-    unit = min(fields.get("widths", [LANES]))
+    unit = min(fields.get("widths", [fields.get("lanes", LANES)]))
     kernel = kind(
         shape=(*at_run_time((images, rows, columns)), multiple_at_run_time(channels, unit)),
         source=at_run_time(read),
@@ -225,7 +226,7 @@ def _add_windows(
         epilogue=at_run_time(Epilogue(expression, tuple(operands), stored, tail.observed_range)),
         **fields,
     )
-    if kernel.mode == "dot":
+    if isinstance(kernel, Depthwise):
         work = kernel.multiply_adds()
         schedule.add(kernel, "depthwise", output, multiply_adds=work, **describe(schedule, node))
     else:

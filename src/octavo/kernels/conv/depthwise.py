@@ -1,4 +1,4 @@
-"""Windows that do not mix channels: depthwise convolution and pooling, channels last.
+"""Depthwise convolution, channels last.
 
 Each input row is converted and padded once, into a ring of rows in scratch memory. 8-bit depthwise
 products are taken in float32, where they are exact as long as `fits_float32` holds.
@@ -8,18 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from octavo.dtypes.elements import Element
 from octavo.graph.dims import ceil_div, product, round_up
-from octavo.graph.primitives import extremes
 from octavo.jit.builder import Builder, Span
 from octavo.jit.indices import max_size, min_size, unravel
 from octavo.jit.math import fma
 from octavo.jit.memory import Pointer, Variable
 from octavo.jit.values import F32, I32, LANES, Index, Vec
 from octavo.kernels.access import Access, StagedPointer, emitted
-from octavo.kernels.elementwise.expressions import maximum
 from octavo.kernels.gemm.epilogue import Epilogue, EpilogueEmitter
 from octavo.kernels.gemm.im2col import WindowAxis
 from octavo.runtime.kernel import Job, Kernel, Regions
@@ -48,24 +45,17 @@ class Depthwise(Kernel):
     """`shape` is the output's images, rows, columns and channels, which are also the axes of the
     source and the epilogue.
 
-    `weights` are float panels with a row for each tap. A mean divides by the taps that lie in the
-    image or in its `counted_padding`, before and after each axis, or by all if that is None.
+    `weights` are float panels with a row for each tap.
     """
 
-    mode: Literal["dot", "max", "mean"]
     shape: tuple[Index, Index, Index, Index]
     source: Access
     axes: tuple[WindowAxis, WindowAxis]
     epilogue: Epilogue
-    weights: StagedPointer | None = None
+    weights: StagedPointer
     zero_point: StagedPointer | None = None
     # int32 that the sums start from. With it, the epilogue gets them as the floats that they are.
     bias: StagedPointer | None = None
-    counted_padding: tuple[tuple[int, int], ...] | None = None
-
-    @property
-    def _working(self) -> Element:
-        return self.source.dtype if self.mode == "max" else F32
 
     def _row_unit(self) -> int:
         """How many rows of outputs are best computed together."""
@@ -104,7 +94,7 @@ class Depthwise(Kernel):
 
     def regions(self) -> Regions:
         ring = self.axes[0].reach * self._ring_width(self._division()[1][2])
-        return {"results": (self._working, _COLUMNS * LANES), "ring": (self._working, ring * LANES)}
+        return {"results": (F32, _COLUMNS * LANES), "ring": (F32, ring * LANES)}
 
     def _patches(self, b: Builder, job: Job) -> Iterator[tuple[list[Vec], list[Vec]]]:
         """Loop over this thread's tasks, giving where each starts and ends along every axis."""
@@ -132,7 +122,7 @@ class Depthwise(Kernel):
         def ring(row: Index) -> Pointer:
             return job.scratch["ring"] + row % down.reach * pitch
 
-        staged, start = b.variable(0), self._nothing(b)
+        staged, start = b.variable(0), b.constant(0, F32, LANES)
         if self.bias is not None:
             start = (emitted(self.bias) + span.start).load(LANES, span.count).cast(F32)
         for y in b.range(top, bottom, nonempty=True):
@@ -155,18 +145,13 @@ class Depthwise(Kernel):
 
             def result(x: Vec) -> tuple[Index, Vec]:
                 total = (results + x * LANES).load(LANES)
-                return left + x, self._completed(total, b.index(y), left + x)
+                is_whole = self.source.dtype.kind != "f" and self.bias is None
+                return left + x, total.cast(I32) if is_whole else total
 
             epilogue.finish([image, y], width, span, result)
 
     def _taps(self) -> Pointer:
-        assert self.weights
         return emitted(self.weights).view(F32)
-
-    def _nothing(self, b: Builder) -> Vec:
-        """The value that changes no result."""
-        dtype = self._working
-        return b.constant(extremes(dtype)[0] if self.mode == "max" else 0, dtype, LANES)
 
     def _stage(self, b: Builder, ring: Pointer, strip: _Strip, y: Index) -> None:
         (image, left, outputs, span), (down, across) = strip, self.axes
@@ -179,14 +164,14 @@ class Depthwise(Kernel):
             None if self.zero_point is None else emitted(self.zero_point)[0].cast(F32).splat()
         )
         for x in b.range(start):
-            (ring + x * LANES).store(self._nothing(b))
+            (ring + x * LANES).store(b.constant(0, F32, LANES))
         for x in b.range(start, stop):
             pixel = self.source.at(image, y, first + x) + span.start
             (pixel + self.source.strides[1] * down.stride).prefetch()
-            value = pixel.load(LANES, span.count).cast(self._working)
+            value = pixel.load(LANES, span.count).cast(F32)
             (ring + x * LANES).store(value if zero_point is None else value - zero_point)
         for x in b.range(stop, count):
-            (ring + x * LANES).store(self._nothing(b))
+            (ring + x * LANES).store(b.constant(0, F32, LANES))
 
     def _slide(
         self, b: Builder, accumulators: list[Variable], row: Pointer, i: Index, span: Span
@@ -194,29 +179,8 @@ class Depthwise(Kernel):
         """Take one row of the window into a group of outputs."""
         down, across = self.axes
         for j in (range if across.kernel <= 7 else b.range)(across.kernel):
-            if self.mode == "dot":
-                tap = span.start * down.kernel * across.kernel + (i * across.kernel + j) * LANES
-                weights = (self._taps() + tap).load(LANES)
+            tap = span.start * down.kernel * across.kernel + (i * across.kernel + j) * LANES
+            weights = (self._taps() + tap).load(LANES)
             for output, total in enumerate(accumulators):
                 x = (row + (output * across.stride + j * across.dilation) * LANES).load(LANES)
-                if self.mode == "dot":
-                    total.value = fma(x, weights, total.value)
-                else:
-                    total.value = maximum(x, total.value) if self.mode == "max" else total.value + x
-
-    def _completed(self, result: Vec, y: Vec, x: Vec) -> Vec:
-        if self.mode == "dot" and self.source.dtype.kind != "f" and self.bias is None:
-            return result.cast(I32)
-        if self.mode != "mean":
-            return result
-        if self.counted_padding is None:
-            return result / (self.axes[0].kernel * self.axes[1].kernel)
-        taps = y.b.index(1)
-        for at, axis, (low, high) in zip((y, x), self.axes, self.counted_padding, strict=True):
-            first = at * axis.stride - axis.pad
-            before, inside = (
-                ceil_div(max_size(edge - first, 0), axis.dilation)
-                for edge in (-low, axis.size + high)
-            )
-            taps *= min_size(inside, axis.kernel) - min_size(before, axis.kernel)
-        return result / taps.at_least(1).cast(F32)
+                total.value = fma(x, weights, total.value)
