@@ -57,3 +57,14 @@ def test_fixed_sizes_that_are_degenerate(shape):
     x = net.input(normal(np.random.default_rng(4), *shape))
     outputs = [net.ReduceSum(x, [1]), net.ReduceMax(x, [1]), net.Softmax(x)]
     check(net, outputs, "rows", on=[HOST])
+
+
+@pytest.mark.parametrize("length", [5, 48, 197])
+def test_short_rows_go_together_and_stay_apart(length):
+    rng, net = np.random.default_rng(length), Net()
+    first = normal(rng, 2, 9, length)
+    first[0, 1, 0], first[1, 2] = np.nan, -np.inf
+    x = net.input(first, "n m")
+    outputs = [net.Softmax(net.Add(x, normal(rng, length))), net.ReduceSumSquare(x, np.array([2]))]
+    more = ([normal(rng, *rows, length)] for rows in ((1, 1), (1, 3), (5, 101), (0, 2)))
+    check(net, outputs, "rows", *more, tolerance=2e-6)

@@ -14,6 +14,7 @@ from octavo.graph.dims import Dim, Shape, product, typical
 from octavo.graph.expression import Expr, operand, operands_used
 from octavo.graph.nodes import Node, Value
 from octavo.graph.primitives import ROW_REDUCTIONS
+from octavo.jit.targets.target import Target
 from octavo.jit.values import F32, LANES
 from octavo.kernels.access import Access
 from octavo.kernels.elementwise.expressions import cost, obstacle
@@ -30,6 +31,8 @@ _BLOCK_ELEMENTS = 12
 _BLOCK_COST, _COSTLY_BLOCK_ELEMENTS = 16, 4
 # Rows of any multiple of this length need no code for a tail.
 _SHARED_LENGTH = 4 * LANES
+# Longer rows gain little from going through a reduction together.
+_SHORT_ROW = 256
 
 
 def lower_map(schedule: Schedule, chains: Sequence[Chain]) -> None:
@@ -45,7 +48,9 @@ def lower_map(schedule: Schedule, chains: Sequence[Chain]) -> None:
     largest = max(views, key=_bytes_read, default=unused)
     outputs = [schedule.allocate(v, largest.order() if views else None) for v in node.outputs]
     if any(map(reduces, expressions)):
-        schedule.add(_rows(node, views, outputs, observed), "rows", *outputs, name=node.name)
+        schedule.add(
+            _rows(schedule.target, node, views, outputs, observed), "rows", *outputs, name=node.name
+        )
     else:
         kernel = elementwise(expr, views, outputs[0], observed)
         schedule.add(kernel, "elementwise", *outputs, name=node.name)
@@ -146,7 +151,11 @@ def _accesses(views: Sequence[View], axes: Sequence[tuple[Any, Shape]]) -> list[
 
 
 def _rows(
-    node: Node, inputs: Sequence[View], outputs: Sequence[View], observed_range: Address | None
+    target: Target,
+    node: Node,
+    inputs: Sequence[View],
+    outputs: Sequence[View],
+    observed_range: Address | None,
 ) -> Rows:
     (expr, *others), domain = node.attributes["expressions"], domain_of(node)
     shapes = expression_shapes([expr, *others], [value.shape for value in node.operands])
@@ -172,7 +181,10 @@ def _rows(
         tuple(n if across else at_run_time(n) for n, _ in outer),
         tuple(map(Result, others, further)),
     )
-    return Rows(shape, length, across, expr, loaded, varying, stored, observed_range, results)
+    is_short = isinstance(length, int) and length <= _SHORT_ROW and typical(product(shape)) >= LANES
+    together = (4 if target.registers >= 32 else 2) if is_short and not across else 1
+    fields = loaded, varying, stored, observed_range, results, together
+    return Rows(shape, length, across, expr, *fields)
 
 
 def observe_range(schedule: Schedule, node: Node) -> None:

@@ -16,7 +16,7 @@ from octavo.graph.primitives import ROW_REDUCTIONS, extremes
 from octavo.jit.builder import Builder, Span
 from octavo.jit.indices import is_constant, max_size, min_size, unravel
 from octavo.jit.memory import Pointer
-from octavo.jit.values import LANES, Index, Vec
+from octavo.jit.values import LANES, Index, Vec, join
 from octavo.kernels.access import Access, StagedPointer, load_span, store_span
 from octavo.kernels.elementwise.expressions import Evaluator, Known, cost, maximum, minimum, prepare
 from octavo.kernels.elementwise.pointwise import TASK_ELEMENTS
@@ -53,7 +53,8 @@ class Rows(Kernel):
 
     Vectors run along the rows, or else `across` them, on the last outer axis, which is quicker when
     that is the contiguous one. `varying` lists the inputs that change along a row. `others` are
-    further results, each for every element or for every row.
+    further results, each for every element or for every row. A short row is mostly a wait for its
+    reductions, so `together` of them go through as one wide vector.
     """
 
     outer: tuple[Index, ...]
@@ -65,19 +66,22 @@ class Rows(Kernel):
     output: Access
     observed_range: StagedPointer | None = None
     others: tuple[Result, ...] = ()
+    together: int = 1
     threads: Index = THREADS
 
     def _lines(self) -> tuple[Index, ...]:
         """The shape of the set of lines, a line being one row or one vector of rows."""
         return (*self.outer[:-1], ceil_div(self.outer[-1], LANES)) if self.across else self.outer
 
-    def _lines_per_task(self) -> Index:
-        return max_size(
-            1, TASK_ELEMENTS // (LANES if self.across else 1) // max_size(1, self.length)
-        )
+    def _groups_per_task(self) -> Index:
+        lines = TASK_ELEMENTS // (LANES if self.across else self.together)
+        return max_size(1, lines // max_size(1, self.length))
+
+    def _groups(self) -> Index:
+        return ceil_div(product(self._lines()), self.together)
 
     def tasks(self) -> Index:
-        return even_tasks(product(self._lines()), self._lines_per_task(), self.threads)
+        return even_tasks(self._groups(), self._groups_per_task(), self.threads)
 
     def cycles(self) -> Index:
         return product(self.outer) * (self.length * (max(map(cost, self._roots())) + 12) // 20 + 50)
@@ -88,7 +92,7 @@ class Rows(Kernel):
     def regions(self) -> Regions:
         passes = self._passes([*map(prepare, self._roots())])
         kept = [expr for one in passes for expr in one.keeps]
-        count = self.length * LANES if self.across else self.length + LANES
+        count = self.length * LANES if self.across else (self.length + LANES) * self.together
         return {str(i): (expr.dtype, count) for i, expr in enumerate(kept)}
 
     def _passes(self, roots: list[Expr]) -> list[Pass]:
@@ -118,18 +122,21 @@ class Rows(Kernel):
 
     def emit(self, b: Builder, job: Job) -> None:
         b.reduces_strength = False
-        evaluator = Evaluator(b, self.expression, others=self._roots()[1:])
+        evaluator = Evaluator(b, self.expression, LANES * self.together, self._roots()[1:])
         observer = RangeObserver(b, self.observed_range)
         tasks, lines = self.tasks(), self._lines()
         for task in job.tasks():
-            for line in b.range(*(end * product(lines) // tasks for end in (task, task + 1))):
-                row = unravel(line, lines)
+            for group in b.range(*(end * self._groups() // tasks for end in (task, task + 1))):
+                line = group * self.together
+                # Past the end, the last row is done again.
+                others = (min_size(line + i, product(lines) - 1) for i in range(1, self.together))
+                places = [unravel(number, lines) for number in (line, *others)]
                 if not self.across:
-                    self._emit_line(b, job, evaluator, observer, row, None)
+                    self._emit_line(b, job, evaluator, observer, places, None)
                     continue
-                first, total = row[-1] * LANES, self.outer[-1]
+                first, total = places[0][-1] * LANES, self.outer[-1]
                 for span in b.spans(min_size(first + LANES, total), first, total=total):
-                    self._emit_line(b, job, evaluator, observer, row[:-1], span)
+                    self._emit_line(b, job, evaluator, observer, [places[0][:-1]], span)
         observer.publish()
 
     def _emit_line(
@@ -138,7 +145,7 @@ class Rows(Kernel):
         job: Job,
         evaluator: Evaluator,
         observer: RangeObserver,
-        row: list[Index],
+        places: list[list[Index]],
         rows: Span | None,
     ) -> None:
         def positions() -> Iterator[tuple[Index, Span]]:
@@ -147,14 +154,27 @@ class Rows(Kernel):
             else:
                 yield from ((0, span) for span in b.spans(self.length))
 
-        def place(x: Access, position: Index) -> tuple[Pointer, Index]:
+        def place(x: Access, row: list[Index], position: Index) -> tuple[Pointer, Index]:
             if rows:
                 return x.at(*row, 0, position), x.strides[-2]
             return x.at(*row), x.strides[-1]
 
         def load(i: int, position: Index, span: Span) -> Vec:
-            return load_span(*place(self.inputs[i], position), span)
+            x = self.inputs[i]
+            if all(is_constant(stride, 0) for stride in x.strides[: len(self.outer)]):
+                return join([load_span(*place(x, places[0], position), span)] * len(places))
+            return join([load_span(*place(x, row, position), span) for row in places])
 
+        def store(x: Access, position: Index, span: Span, value: Vec) -> None:
+            for row, part in zip(places, _parts(value), strict=True):
+                first, stride = place(x, row, position)
+                store_span(first, 1 if is_constant(stride, 0) else stride, span, part)
+
+        def observe(value: Vec, span: Span) -> None:
+            for part in _parts(value):
+                observer.include(part, span)
+
+        lanes = LANES * len(places)
         once = rows or Span(0, LANES, 1)
         fixed = {i: load(i, 0, once) for i in evaluator.operands if i not in self.varying}
         known = evaluator.advance({}, fixed)
@@ -165,16 +185,17 @@ class Rows(Kernel):
         stored: set[Expr] = set()
         for one in passes:
             accumulators = {
-                e: b.variable(b.constant(_identity(e), e.dtype, LANES)) for e in one.reduces
+                e: b.variable(b.constant(_identity(e), e.dtype, lanes)) for e in one.reduces
             }
             for position, span in positions():
                 here: Known = dict(known)
-                slot = position * LANES if rows else span.start
+                slot = position * LANES if rows else span.start * len(places)
                 if one is passes[len(passes) // 2] and len(passes) > 1 and not rows:
-                    self._prefetch(row, span.start)
+                    for row in places:
+                        self._prefetch(row, span.start)
                 for expr in one.computes:
                     if expr in stored:
-                        here[expr] = (kept[expr] + slot).load(LANES)
+                        here[expr] = (kept[expr] + slot).load(lanes)
                     elif expr.op == "operand":
                         here[expr] = load(expr.payload, position, span)
                     else:
@@ -184,32 +205,37 @@ class Rows(Kernel):
                 for expr, total in accumulators.items():
                     value = here[expr.arguments[0]]
                     if not rows and span.count is not None:
-                        value = b.first_lanes(span.count).select(value, _identity(expr))
+                        is_real = b.first_lanes(span.count)
+                        value = join([is_real.select(x, _identity(expr)) for x in _parts(value)])
                     total.value = _COMBINE[expr.op](value, total.value)
                 if evaluator.root in one.stores:
-                    observer.include(here[evaluator.root], span)
+                    observe(here[evaluator.root], span)
                 for root, output in results:
                     if root in one.stores:
-                        store_span(*place(output, position), span, here[root])
+                        store(output, position, span, here[root])
             stored.update(one.keeps)
             for expr, total in accumulators.items():
-                known[expr] = total.value if rows else total.value.reduce(_COMBINE[expr.op]).splat()
+                reduced = (x.reduce(_COMBINE[expr.op]).splat() for x in _parts(total.value))
+                known[expr] = total.value if rows else join(list(reduced))
             known = evaluator.advance(known)
         if evaluator.root in known:
-            observer.include(known[evaluator.root], once)
+            observe(known[evaluator.root], once)
         for root, output in results:
             if root in known:
-                first, stride = place(output, 0)
-                store_span(first, 1 if is_constant(stride, 0) else stride, once, known[root])
+                store(output, 0, once, known[root])
 
     def _prefetch(self, row: list[Index], start: Index) -> None:
         """A middle pass touches no memory, so it fetches the row's output and the next input."""
         for x in (*(self.inputs[i] for i in self.varying), self.output):
             if is_constant(x.strides[-1], 1) and not is_constant(x.strides[-2], 0):
                 is_output = x is self.output
-                (x.at(*row, start) + (0 if is_output else x.strides[-2])).prefetch(
+                (x.at(*row, start) + (0 if is_output else x.strides[-2] * self.together)).prefetch(
                     to_write=is_output
                 )
+
+
+def _parts(x: Vec) -> list[Vec]:
+    return [x[i : i + LANES] for i in range(0, x.lanes, LANES)]
 
 
 def _identity(reduction: Expr) -> float:
