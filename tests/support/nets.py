@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from octavo.compiler.pipeline import schedule_stage
 from octavo.engine.program import Program
 from octavo.graph.dims import symbol
 from octavo.graph.nodes import Graph, Node, TensorType, Value, constant
+from octavo.jit import targets
 from octavo.ops.core.interpreter import interpret, run_node
 
 
@@ -47,6 +49,11 @@ class Net:
 
     def program(self, *outputs, threads=1):
         return Program(self.graph(*outputs), self.types, threads)
+
+    def steps(self, *outputs):
+        """Return the first stage's steps on this machine, whose shapes may have symbols."""
+        _, schedule, _ = schedule_stage(self.graph(*outputs), self.types, targets.runnable()[0])
+        return schedule.live_steps()
 
     def unfused(self, outputs, feeds):
         return interpret(self.graph(*outputs), feeds)

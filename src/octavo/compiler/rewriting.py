@@ -84,6 +84,10 @@ def made_by(value: Value | None, *operators: str) -> Node | None:
     return node if node and node.op in operators else None
 
 
+def permutation_of(transpose: Node) -> tuple[int, ...]:
+    return tuple(transpose.attributes["perm"] or reversed(range(transpose.outputs[0].ndim)))
+
+
 def before_round_trip(x: Value, uses: Uses) -> Value:
     """Look through reshapes that end in the shape that they began with, and that nothing else
     reads."""

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from octavo.compiler.fusion import has_trait
-from octavo.compiler.rewriting import Uses
+from octavo.compiler.rewriting import Uses, permutation_of
 from octavo.graph.dims import Size
 from octavo.graph.nodes import Node, Value
 from octavo.ops.core.table import Trait
@@ -19,10 +19,6 @@ from octavo.runtime.buffers import View
 
 def channels_last(rank: int) -> tuple[int, ...]:
     return (0, *range(2, rank), 1)
-
-
-def permutation_of(transpose: Node) -> tuple[int, ...]:
-    return tuple(transpose.attributes["perm"] or reversed(range(transpose.outputs[0].ndim)))
 
 
 def parts_of(concat: Node, whole: View) -> list[View]:
@@ -38,11 +34,24 @@ def parts_of(concat: Node, whole: View) -> list[View]:
 class LayoutPreferences(dict[Value, View]):
     def __init__(self, nodes: Sequence[Node], uses: Uses, outputs: Mapping[Value, View]) -> None:
         super().__init__(outputs)
+        # What reaches a convolution or a pool through Maps. It matters only where a copy is made.
+        self.images: set[Value] = set()
         for node in reversed(nodes):
+            self._follow_images(node)
             for value, view in self._preferences_of(node):
                 # A value with other consumers stays dense, since scattering it would slow them.
                 if view and (uses.is_private(value) or not has_trait(node, Trait.PERMUTATION)):
                     self.setdefault(value, view)
+
+    def _follow_images(self, node: Node) -> None:
+        result = node.outputs[0]
+        if has_trait(node, Trait.CONVOLUTION | Trait.POOL):
+            self.images.add(node.operands[0])
+        elif result in self.images and node.op == "Concat":
+            order = channels_last(result.ndim)
+            self.setdefault(result, View.dense(result.dtype, result.shape, order))
+        elif result in self.images and node.op in ("octavo.Map", "octavo.LookUp"):
+            self.images.update(x for x in node.operands if x.shape == result.shape)
 
     def _preferences_of(self, node: Node) -> list[tuple[Value, View | None]]:
         x, wanted = node.input(0), self.get(node.outputs[0])

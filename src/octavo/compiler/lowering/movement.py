@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from octavo.compiler.lowering.layout import parts_of, permutation_of
+from octavo.compiler.lowering.layout import channels_last, parts_of
 from octavo.compiler.lowering.schedule import NoKernel, Schedule
+from octavo.compiler.rewriting import permutation_of
 from octavo.dtypes.bit_fields import BITS
 from octavo.dtypes.elements import name_of
 from octavo.graph.dims import minimum, product, typical
@@ -23,7 +24,8 @@ from octavo.runtime.plan import SPARE_ROWS
 def reshape(schedule: Schedule, node: Node) -> None:
     source, (result,) = schedule.view(node.operands[0]), node.outputs
     if (view := source.reshape(result.shape)) is None:
-        view = schedule.allocate(result)
+        order = channels_last(result.ndim) if schedule.is_image(result) else None
+        view = schedule.allocate(result, order)
         if not view.reshape(source.shape):
             view = View.dense(result.dtype, result.shape)
         schedule.copy(source, view.reshape(source.shape) or view)

@@ -95,6 +95,10 @@ class Schedule:
         """Return where a value's readers want it, or else a new buffer in this order."""
         return self._preferences.get(value) or View.dense(value.dtype, value.shape, order)
 
+    def is_image(self, value: Value) -> bool:
+        """Whether a value ends in a kernel that takes channels last."""
+        return value in self._preferences.images
+
     def allocate_contiguous(self, value: Value) -> View:
         wanted = self.allocate(value)
         return wanted if wanted.is_contiguous() else View.dense(value.dtype, value.shape)

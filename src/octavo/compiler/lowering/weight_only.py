@@ -7,8 +7,7 @@ from operator import index
 
 import numpy as np
 
-from octavo.compiler.lowering.layout import permutation_of
-from octavo.compiler.rewriting import made_by
+from octavo.compiler.rewriting import made_by, permutation_of
 from octavo.compiler.weights import nibble_layout
 from octavo.dtypes.elements import integer_limits, name_of
 from octavo.graph.nodes import Node, Value

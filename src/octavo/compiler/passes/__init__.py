@@ -6,9 +6,12 @@ from octavo.compiler.passes.attention import fuse_attention, unflatten_softmax
 from octavo.compiler.passes.block_products import multiply_blocks
 from octavo.compiler.passes.canonical import canonicalize
 from octavo.compiler.passes.cast_weights import dequantize_cast_weights
+from octavo.compiler.passes.early_maps import map_before_moves
 from octavo.compiler.passes.early_slices import slice_before_products
+from octavo.compiler.passes.few_filters import spread_taps
 from octavo.compiler.passes.group_order import sort_groups
 from octavo.compiler.passes.hoisted_products import hoist_products
+from octavo.compiler.passes.image_norms import normalize_channels_last
 from octavo.compiler.passes.integer_attention import fuse_integer_attention
 from octavo.compiler.passes.integer_products import IntegerProducts
 from octavo.compiler.passes.kernel_fusion import (
@@ -59,7 +62,9 @@ def optimize(graph: Graph, target: Target) -> dict[str, str]:
         pool_by_axes,
         divide_magnitudes,
         multiply_by_rows,
+        normalize_channels_last,
         canonicalize,
+        spread_taps,
     )
     while rewrite(graph, canonicalize):
         pass
@@ -73,6 +78,8 @@ def optimize(graph: Graph, target: Target) -> dict[str, str]:
         LateReshapes().rule,
     )
     merge_maps(graph, target)
+    if rewrite(graph, map_before_moves):
+        merge_maps(graph, target)
     join_row_maps(graph, target)
     fuse_epilogues(graph, target)
     fuse_range_observers(graph)
