@@ -186,3 +186,10 @@ def test_quantizing_by_a_reciprocal_is_exact_for_any_scale(dtype):
     extreme = [1e-45, 1e-38, 2.0**-60, 2.0**-59, 2.0**59, 1e30, 3e38, 0, np.inf, np.nan]
     extreme += [0.5, np.int32(0x3F91FFFF).view(F32), np.int32(0x3FF5FFFD).view(F32)]
     check(net, outputs, "elementwise", *map(feeds, ordinary + extreme))
+
+
+@pytest.mark.parametrize("channels", [5, 6, 7])
+def test_quantizing_a_block_of_any_width(channels):
+    rng, net = np.random.default_rng(0), Net()
+    x = net.Mul(net.input(normal(rng, 40, channels), "n"), normal(rng, channels))
+    check(net, net.QuantizeLinear(x, np.float32(0.02), np.uint8(128)), "elementwise")

@@ -137,7 +137,7 @@ class Avx512(Avx2):
         """Two or four vectors pack as they do on AVX2. One narrows in a single instruction."""
         from octavo.jit.values import join
 
-        if x.lanes > 64:
+        if x.lanes > 64 and x.lanes % 32 == 0:
             return _in_parts(64, x, zero_point, fits_int32)
         if x.lanes not in (32, 64):
             return None
