@@ -24,6 +24,7 @@ _CHAIN_LOWERINGS = {
     "ConvInteger": "convolution:convolution",
     "MaxPool": "convolution:pool",
     "AveragePool": "convolution:pool",
+    "octavo.SumPool": "convolution:pool",
     "octavo.Resample": "resampling:resample",
     "octavo.Attention": "attention:attention",
 }

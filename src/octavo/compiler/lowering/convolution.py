@@ -184,7 +184,7 @@ def pool(schedule: Schedule, chains: Sequence[Chain]) -> None:
     window = window_of(x.shape[2:], node.attributes["kernel_shape"], node.attributes)
     channels = x.shape[1]
     lanes = LANES if isinstance(channels, Dim) else pool_lanes(x.dtype, channels)
-    fields: dict[str, Any] = {"mode": "max", "lanes": lanes}
+    fields: dict[str, Any] = {"mode": "max" if node.op == "MaxPool" else "sum", "lanes": lanes}
     if node.op == "AveragePool":
         counted = counted_padding(window, node.attributes)
         fields |= {"mode": "mean", "counted_padding": counted and ((0, 0), *counted)[-2:]}

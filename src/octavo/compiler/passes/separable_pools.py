@@ -23,7 +23,7 @@ _MAX_TAPS = 8
 def pool_by_axes(node: Node, _: Uses) -> Value | None:
     """A window is a box, so its maximum or mean is that of its lines. While one axis is pooled the
     others serve as channels. That also covers three axes, which the kernel does not take."""
-    has_window = has_trait(node, Trait.POOL) and "kernel_shape" in node.attributes
+    has_window = has_trait(node, Trait.POOL) and "pads" in node.attributes
     if not has_window or len(node.outputs) > 1:
         return None
     x, attributes = node.operands[0], node.attributes

@@ -13,7 +13,7 @@ from octavo.graph.primitives import extremes
 from octavo.jit.builder import Builder, Span
 from octavo.jit.indices import max_size, min_size, unravel
 from octavo.jit.memory import Pointer
-from octavo.jit.values import F32, LANES, Index, Vec
+from octavo.jit.values import F32, I32, LANES, Index, Vec
 from octavo.kernels.access import Access
 from octavo.kernels.elementwise.expressions import maximum
 from octavo.kernels.gemm.epilogue import Epilogue, EpilogueEmitter
@@ -45,7 +45,7 @@ class Pool(Kernel):
     source: Access
     axes: tuple[WindowAxis, WindowAxis]
     epilogue: Epilogue
-    mode: Literal["max", "mean"]
+    mode: Literal["max", "sum", "mean"]
     lanes: int
     counted_padding: tuple[tuple[int, int], ...] | None = None
 
@@ -99,7 +99,7 @@ class Pool(Kernel):
         self, b: Builder, corner: Pointer, window: Sequence[_Taps] | None, span: Span
     ) -> Vec:
         """Take in the taps of a `window`, or else all."""
-        (down, across), dtype = self.axes, self.source.dtype
+        (down, across), dtype = self.axes, I32 if self.mode == "sum" else self.source.dtype
         nothing = extremes(dtype)[0] if self.mode == "max" else 0
         total = b.variable(b.constant(nothing, dtype, span.lanes))
         taps: Iterable[tuple[Index, Index]]
@@ -110,7 +110,7 @@ class Pool(Kernel):
         _, row_stride, column_stride, _ = self.source.strides
         for i, j in taps:
             tap = corner + i * down.dilation * row_stride + j * across.dilation * column_stride
-            value = tap.load(span.lanes, span.count)
+            value = tap.load(span.lanes, span.count).cast(dtype)
             total.value = maximum(value, total.value) if self.mode == "max" else total.value + value
         return total.value
 

@@ -35,7 +35,7 @@ def _at(axis: int, part: slice) -> tuple[slice, ...]:
     return (*[slice(None)] * (axis + 2), part)
 
 
-def _reduce(x: Array, window: Window, ufunc: np.ufunc, identity: float) -> Array:
+def reduce_windows(x: Array, window: Window, ufunc: np.ufunc, identity: float) -> Array:
     for axis, size in enumerate(x.shape[2:]):
         y = _pooled_like(x, window, axis, identity)
         for _, outputs, inputs in window.taps(axis, size):
@@ -73,7 +73,7 @@ def max_pool(
 ) -> tuple[Array, ...]:
     window = window_of(x.shape[2:], kernel_shape, window_attributes(locals()))
     wide = widened(x)
-    y = _reduce(wide, window, np.maximum, extremes(x.dtype)[0]).astype(x.dtype, copy=False)
+    y = reduce_windows(wide, window, np.maximum, extremes(x.dtype)[0]).astype(x.dtype, copy=False)
     if outputs == 1:
         return (y,)
     order = (0, 1, *range(2, x.ndim)[:: -1 if storage_order else 1])
@@ -130,7 +130,7 @@ def average_pool(
     strides: Sequence[int] | None = None,
 ) -> Array:
     window = window_of(x.shape[2:], kernel_shape, window_attributes(locals()))
-    sums = _reduce(widened(x), window, np.add, 0)
+    sums = reduce_windows(widened(x), window, np.add, 0)
     divisors = np.maximum(_divisors(window, x.shape[2:], counted_padding(window, locals())), 1)
     return (sums / divisors.astype(sums.dtype)).astype(x.dtype, copy=False)
 
@@ -148,7 +148,7 @@ def lp_pool(
     strides: Sequence[int] | None = None,
 ) -> Array:
     window = window_of(x.shape[2:], kernel_shape, window_attributes(locals()))
-    sums = _reduce(np.abs(widened(x)) ** p, window, np.add, 0)
+    sums = reduce_windows(np.abs(widened(x)) ** p, window, np.add, 0)
     return (sums ** (1 / p)).astype(x.dtype, copy=False)
 
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from octavo.dtypes.elements import Array, name_of
+from octavo.dtypes.elements import Array, name_of, to_onnx
 from octavo.dtypes.quantization import Shape
 from octavo.errors import InvalidValueError
-from octavo.graph.nodes import Value, untyped
+from octavo.graph.nodes import Value, constant, untyped
 from octavo.ops.core.table import lookup
 from octavo.tensors.core.programs import one_operator
 from octavo.tensors.core.tensor import Tensor, elements_of, stored, wrap
@@ -24,6 +24,9 @@ from octavo.tensors.ops.nn.layers import Kind, Layer, layer, on_array, repeated
 __all__ = ["adaptive_avg_pool2d", "adaptive_max_pool2d", "avg_pool2d", "max_pool2d"]
 
 _CHANNELS = (1,)
+_FLOAT32, _INT32 = (to_onnx(np.dtype(name)) for name in ("float32", "int32"))
+# The sum of this many bytes fits int32.
+_MAX_SUMMED = 2**23
 
 
 def _pool(name: str, kernel: Shape, strides: Shape, **attributes: Any) -> Layer:
@@ -106,17 +109,26 @@ def avg_pool2d(
     window, data = dict(pool.attributes), x._data
     kernel, strides = window["kernel_shape"], window["strides"]
     is_inside = not (ceil_mode or any(window["pads"])) and all(map(le, kernel, data.shape[2:]))
-    if not (is_inside and x._quantization and data.strides[1] < data.strides[3]):
+    if not (is_inside and x._quantization and math.prod(kernel) <= _MAX_SUMMED):
         return pool
-    # With channels last, a filter reads the bytes where a pool would dequantize them first.
-    down, across = map(_window_taps, data.shape[2:], kernel, strides)
-    area = np.full((1, 1), math.prod(kernel), np.float64)
-    return Layer(_averaged, (), (area, *down, *across), _CHANNELS, Kind.LINEAR, fixed_taps=True)
+    if data.strides[1] >= data.strides[3]:
+        return pool
+    # With channels last, the bytes are summed where a pool would dequantize them first.
+    return Layer(
+        _mean, (("kernel_shape", kernel), ("strides", strides)), (), _CHANNELS, Kind.LINEAR
+    )
 
 
-def _window_taps(length: int, size: int, stride: int) -> tuple[Array, Array]:
-    positions = np.arange(size)[:, None] + np.arange(0, length - size + 1, stride)
-    return positions.astype(np.int32), np.ones(positions.shape)
+def _mean(x: Value, zero_point: Value | None = None, **window: Any) -> Value:
+    """`x` is float if it has no one zero point."""
+    if zero_point is None:
+        return untyped("AveragePool", x, **window)
+    area = math.prod(window["kernel_shape"])
+    offset = untyped("Mul", untyped("Cast", zero_point, to=_INT32), constant(np.int32(area)))
+    sums = untyped("Sub", untyped("octavo.SumPool", x, **window), offset)
+    # The reciprocal of a power of two is exact, and multiplying is quicker.
+    scaling, factor = ("Mul", 1 / area) if area.bit_count() == 1 else ("Div", area)
+    return untyped(scaling, untyped("Cast", sums, to=_FLOAT32), constant(np.float32(factor)))
 
 
 def _output_size(shape: Shape, given: Any) -> Shape:
