@@ -17,9 +17,14 @@ from octavo.jit.values import LANES
 from octavo.kernels.access import Access
 from octavo.kernels.conv.minimal_filtering import Filtering
 from octavo.kernels.conv.winograd_f32 import FloatWinograd, Patches
-from octavo.kernels.conv.winograd_i16 import FILTER_TRANSFORM, LIMIT, SIDE, Winograd, channel_group
+from octavo.kernels.conv.winograd_i16 import (
+    FILTER_TRANSFORM,
+    LIMIT,
+    SIDE,
+    Image,
+    Winograd,
+)
 from octavo.kernels.gemm.im2col import WindowAxis
-from octavo.kernels.gemm.microkernel import Tile
 from octavo.ops.core.build import as_value, call
 from octavo.ops.onnx.tensor.movement import reshaped
 from octavo.runtime.kernel import Kernel
@@ -136,22 +141,7 @@ def _integer(schedule: Schedule, direct: Draft) -> Winograd | None:
         return None
     shape: Any = (1, *patches.shape)[-3:]
     source = Access(patches.source.pointer, (0, *patches.source.strides[1:])[-3:])
-    axes: Any = tuple(replace(axis, size=at_run_time(axis.size)) for axis in patches.axes)
     zero_point = schedule.view(node.input(2) or as_value(0, x.dtype)).address
-    weights = schedule.view(
-        call("octavo.PackWinograd", w, zero_points, transform=FILTER_TRANSFORM)
-    ).address
-    vectors, max_patches, blocks = Winograd.division(schedule.target, shape, channels, columns)
-    return Winograd(
-        at_run_time(shape),
-        multiple_at_run_time(channels, channel_group(schedule.target)),
-        Tile(1, vectors).shared_n(columns),
-        at_run_time(source),
-        axes,
-        zero_point,
-        weights,
-        at_run_time(direct.section.epilogue),
-        vectors,
-        max_patches,
-        blocks,
-    )
+    image = Image(shape, channels, source, (patches.axes[0], patches.axes[1]), zero_point)
+    weights = schedule.view(call("octavo.PackWinograd", w, zero_points, transform=FILTER_TRANSFORM))
+    return Winograd.of(schedule.target, image, columns, weights.address, direct.section.epilogue)

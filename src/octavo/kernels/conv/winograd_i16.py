@@ -12,9 +12,9 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from octavo.graph.dims import ceil_div, product, round_up
+from octavo.graph.dims import ceil_div, product, round_up, typical
 from octavo.jit.builder import Builder
 from octavo.jit.indices import Odometer, min_size
 from octavo.jit.memory import Pointer
@@ -26,8 +26,8 @@ from octavo.kernels.gemm.epilogue import Epilogue, EpilogueEmitter
 from octavo.kernels.gemm.im2col import WindowAxis
 from octavo.kernels.gemm.microkernel import Tile
 from octavo.kernels.gemm.microkernels.avx2.widened import add_word_products
-from octavo.runtime.kernel import Job, Kernel, Regions
-from octavo.runtime.staging import always_at_run_time
+from octavo.runtime.kernel import Job, Kernel, Regions, Subroutine, unknown
+from octavo.runtime.staging import always_at_run_time, at_run_time, multiple_at_run_time
 
 SCALE, LIMIT = 576, 2**25
 # The last row should be four times this. That would overflow, so `_back` makes up for it.
@@ -41,45 +41,45 @@ _HEIGHTS, _MAX_PATCHES = (2, 4, 6), 18
 _CACHED_FILTERS = 64 * 64
 
 
-def _forward(x: Sequence[Vec]) -> list[Vec]:
-    even, odd = x[4] - (x[2] << 2), x[3] - (x[1] << 2)
-    near, far = x[4] - x[2], x[3] - x[1]
-    first, last = ((x[0] - x[2]) << 2) + near, x[5] - x[3] - (far << 2)
-    return [first, even + odd, even - odd, near + (far + far), near - (far + far), last]
-
-
 def channel_group(target: Target) -> int:
     """How many channels are transformed at once, which is a register of int16."""
     return LANES * (2 if target.registers >= 32 else 1)
 
 
-def _patches(shape: Sequence[Index]) -> tuple[Index, ...]:
+def _grid(shape: Sequence[Index]) -> tuple[Index, ...]:
     return (shape[0], ceil_div(shape[1], SIDE), ceil_div(shape[2], SIDE))
 
 
-def _back(m: Sequence[Vec]) -> list[Vec]:
-    sums, differences = (m[1] + m[2], m[3] + m[4]), (m[1] - m[2], m[3] - m[4])
-    doubled = differences[1] + differences[1]
-    return [
-        m[0] + sums[0] + sums[1],
-        differences[0] + doubled,
-        sums[0] + (sums[1] << 2),
-        differences[0] + ((doubled + m[5]) << 2),
-    ]
+def _patch_size(width: Index) -> Index:
+    """A patch's products. The extra line spreads the patches over the cache's sets."""
+    return _POSITIONS * width + LANES
+
+
+def _pitch(channels: Index, max_patches: Index) -> Index:
+    """Transformed inputs are `[position][channel_group][patch][channel]`. The extra line keeps the
+    positions from competing for the same cache sets."""
+    return round_up(channels, 2 * LANES) * max_patches + 2 * LANES
+
+
+@dataclass(frozen=True)
+class Image:
+    """`shape` is the output's images, rows and columns, which are the source's axes."""
+
+    shape: tuple[Index, Index, Index]
+    channels: Index
+    source: Access
+    axes: tuple[WindowAxis, WindowAxis]
+    zero_point: StagedPointer
 
 
 @dataclass(frozen=True)
 class Winograd(Kernel):
-    """`shape` is the output's images, rows and columns, which are the source's axes and together
-    the epilogue's rows. `weights` are int16 `[position][panel][pair of channels][16][2]`. A task
-    multiplies one of the `blocks`, of at most `max_patches`, by `vectors` panels."""
+    """The epilogue's rows are the output's pixels. `weights` are int16
+    `[position][panel][pair of channels][16][2]`. A task multiplies one of the `blocks`, of at most
+    `max_patches`, by `vectors` panels."""
 
-    shape: tuple[Index, Index, Index]
-    channels: Index
+    image: Image
     columns: Index
-    source: Access
-    axes: tuple[WindowAxis, WindowAxis]
-    zero_point: StagedPointer
     weights: StagedPointer
     epilogue: Epilogue
     vectors: int
@@ -88,162 +88,163 @@ class Winograd(Kernel):
 
     @staticmethod
     def supports(target: Target, axes: Sequence[WindowAxis]) -> bool:
-        geometry = [(axis.kernel, axis.stride, axis.dilation) for axis in axes]
-        return (
-            geometry == [(3, 1, 1)] * 2 and target.has_pair_products and not target.tile_registers
-        )
+        is_x86 = target.has_pair_products and not target.tile_registers
+        return is_x86 and [(x.kernel, x.stride, x.dilation) for x in axes] == [(3, 1, 1)] * 2
 
-    @staticmethod
-    def division(
-        target: Target, shape: Sequence[Index], channels: int, columns: int
-    ) -> tuple[int, int, Index]:
-        """Return the `vectors`, `max_patches` and `blocks`."""
-        vectors, max_patches = Tile.fitting(target, columns).vectors, _MAX_PATCHES
-        if target.registers >= 32 and channels * columns <= _CACHED_FILTERS:
+    @classmethod
+    def of(
+        cls, target: Target, image: Image, columns: int, weights: StagedPointer, epilogue: Epilogue
+    ) -> Winograd:
+        tile, max_patches = Tile.fitting(target, columns), _MAX_PATCHES
+        if target.registers >= 32 and typical(image.channels) * columns <= _CACHED_FILTERS:
             max_patches = _HEIGHTS[-1]
         blocks = even_blocks(
-            product(_patches(shape)), max_patches, ceil_div(columns, vectors * LANES)
+            product(_grid(image.shape)), max_patches, ceil_div(columns, tile.width)
         )
-        return vectors, max_patches, always_at_run_time(blocks)
-
-    @property
-    def _width(self) -> int:
-        return self.vectors * LANES
-
-    @property
-    def _patch_size(self) -> int:
-        """A patch's products. The extra line spreads the patches over the cache's sets."""
-        return _POSITIONS * self._width + LANES
+        down, across = (replace(axis, size=at_run_time(axis.size)) for axis in image.axes)
+        channels = multiple_at_run_time(image.channels, channel_group(target))
+        shape, source = at_run_time((image.shape, image.source))
+        image = Image(shape, channels, source, (down, across), image.zero_point)
+        sizes = tile.vectors, max_patches, always_at_run_time(blocks)
+        return cls(image, tile.shared_n(columns), weights, at_run_time(epilogue), *sizes)
 
     def tasks(self) -> Index:
-        return self.blocks * ceil_div(self.columns, self._width)
-
-    def multiply_adds(self) -> Index:
-        return product(self.shape) * 9 * self.channels * self.columns
+        return self.blocks * ceil_div(self.columns, self.vectors * LANES)
 
     def cycles(self) -> Index:
-        return self.multiply_adds() // 60
+        return product(self.image.shape) * 9 * self.image.channels * self.columns // 60
 
     def regions(self) -> Regions:
+        channels = self.image.channels
         return {
             "places": (I64, 2 * self.max_patches * SIDE * SIDE),
-            "padded": (self.source.dtype, _POSITIONS * round_up(self.channels, LANES)),
-            "inputs": (I16, _POSITIONS * self._pitch()),
-            "products": (I32, self.max_patches * self._patch_size),
+            "padded": (self.image.source.dtype, _POSITIONS * round_up(channels, LANES)),
+            "inputs": (I16, _POSITIONS * _pitch(channels, self.max_patches)),
+            "products": (I32, self.max_patches * _patch_size(self.vectors * LANES)),
             "halfway": (I32, _POSITIONS * LANES),
         }
 
-    def _pitch(self) -> Index:
-        """Transformed inputs are `[position][channel_group][patch][channel]`. The extra line keeps
-        the positions from competing for the same cache sets."""
-        return round_up(self.channels, 2 * LANES) * self.max_patches + 2 * LANES
-
     def emit(self, b: Builder, job: Job) -> None:
-        scratch, epilogue = job.scratch, EpilogueEmitter(b, self.epilogue)
-        grid, tiles = _patches(self.shape), ceil_div(self.columns, self._width)
+        b.reduces_strength = False
+        epilogue, tile = EpilogueEmitter(b, self.epilogue), Tile(1, self.vectors)
+        places, padded, inputs, products, halfway = job.scratch.values()
+        sizes = unknown(b, self.max_patches), unknown(b, tile.width)
+        transform = TransformInputs(self.image, *sizes, places, padded, inputs, halfway).bind(b)
+        panels, operands = unknown(b, ceil_div(self.columns, LANES)), (inputs, products)
+        multiply = MultiplyPositions(
+            self.image.channels, panels, self.vectors, self.max_patches, self.weights, *operands
+        ).bind(b)
+        transform_back = TransformProducts(tile.width, products, halfway).bind(b)
+        patches, tiles = product(_grid(self.image.shape)), ceil_div(self.columns, tile.width)
         transformed, pixels = b.variable(-1), b.variable(0)
         for task in job.tasks():
-            block, column = task // tiles, task % tiles * self._width
-            start = block * product(grid) // self.blocks
-            count = (block + 1) * product(grid) // self.blocks - start
+            block, column = task // tiles, task % tiles * tile.width
+            start = block * patches // self.blocks
+            count = (block + 1) * patches // self.blocks - start
             with b.when(transformed.value.differs(block)):
-                transformed.value, pixels.value, cursor = block, 0, Odometer(b, grid, start)
-                for patch in b.range(count, nonempty=True):
-                    image, y, x = cursor.position
-                    corner = (image, y * SIDE, x * SIDE)
-                    self._transform(b, scratch, patch, *corner)
-                    pixels.value = self._list_pixels(
-                        b, scratch["places"], pixels.value, patch, *corner
-                    )
-                    cursor.advance()
-            self._multiply(b, scratch, column, count)
-            self._transform_back(b, scratch, count)
-            for place, span in Tile(1, self.vectors).spans(b, self.columns, column, epilogue.lanes):
+                transformed.value, pixels.value = block, transform(start, count)
+            multiply(column // LANES, count)
+            transform_back(count)
+            for place, span in tile.spans(b, self.columns, column, epilogue.lanes):
 
                 def result(i: Vec) -> tuple[Index, Vec]:
-                    scaled = scratch["products"] + (scratch["places"][2 * i + 1] + place)
-                    return scratch["places"][2 * i], scaled.load(span.lanes) * pow(
-                        9, -1, 2**32
-                    ) >> 6
+                    scaled = (products + (places[2 * i + 1] + place)).load(span.lanes)
+                    return places[2 * i], scaled * pow(9, -1, 2**32) >> 6
 
                 epilogue.finish([0], pixels.value, span, result)
         epilogue.close()
 
-    def _transform(
-        self, b: Builder, scratch: dict[str, Pointer], patch: Index, image: Vec, y: Vec, x: Vec
-    ) -> None:
-        down, across = self.axes
-        top, left, width = y - down.pad, x - across.pad, ceil_div(self.channels, LANES) * LANES
-        zero_point = emitted(self.zero_point)[0]
-        corner = b.variable(self.source.at(image, top, left).address)
-        steps = [b.variable(b.index(stride)) for stride in self.source.strides[1:3]]
+
+@dataclass(frozen=True)
+class TransformInputs(Subroutine):
+    """Transform a block of patches, and return the number of their real outputs. For each of those,
+    `places` gets its row in the output and where it will lie among the products."""
+
+    image: Image
+    max_patches: Vec
+    width: Vec
+    places: Pointer
+    padded: Pointer
+    inputs: Pointer
+    halfway: Pointer
+
+    def emit(self, b: Builder, *arguments: Vec) -> None:
+        (start, count), (_, height, width) = arguments, self.image.shape
+        cursor, listed = Odometer(b, _grid(self.image.shape), start), b.variable(0)
+        for patch in b.range(count, nonempty=True):
+            image, y, x = cursor.position
+            y, x = y * SIDE, x * SIDE
+            self._transform(patch, *self._corner(image, y, x))
+            for i in b.range(min_size(height - y, SIDE), nonempty=True):
+                row, entries = (image * height + y + i) * width + x, self.places + 2 * listed.value
+                first = b.index(patch * _patch_size(self.width) + i * SIDE * self.width)
+                for j in range(SIDE):
+                    entries[2 * j], entries[2 * j + 1] = row + j, first + self.width * j
+                listed.value += min_size(width - x, SIDE)
+            cursor.advance()
+        b.ret(listed.value)
+
+    def _corner(self, image: Vec, y: Vec, x: Vec) -> tuple[Pointer, Vec, Vec]:
+        """Return a patch's corner and its steps: in the source, or in a copy if it has padding."""
+        b, (down, across), source = image.b, self.image.axes, self.image.source
+        top, left, width = y - down.pad, x - across.pad, round_up(self.image.channels, LANES)
         inside = (top >= 0) & (top + 6 <= down.size) & (left >= 0) & (left + 6 <= across.size)
         with b.when(~inside):
             for position in b.range(_POSITIONS):
                 row, column = top + position // 6, left + position % 6
-                real = (row >= 0) & (row < down.size) & (column >= 0) & (column < across.size)
-                copy = scratch["padded"] + position * width
-                with b.branch(real) as (then, otherwise):
-                    with then:
-                        copy.copy_from(self.source.at(image, row, column), self.channels)
-                    with otherwise:
-                        copy.fill(zero_point, self.channels)
-            corner.value, steps[0].value, steps[1].value = (
-                scratch["padded"].address,
-                6 * width,
-                width,
-            )
-        lanes = channel_group(b.target)
-        centre, (row_step, step) = zero_point.cast(I16).splat(lanes), (x.value for x in steps)
-        for span in b.spans(self.channels, lanes=lanes):
-            first = Pointer.at(corner.value, zero_point.dtype) + span.start
-            target = scratch["inputs"] + (span.start * self.max_patches + patch * lanes)
+                copy = self.padded + position * width
+                is_real = (row >= 0) & (row < down.size) & (column >= 0) & (column < across.size)
+                for real in b.either(is_real):
+                    if real:
+                        copy.copy_from(source.at(image, row, column), self.image.channels)
+                    else:
+                        copy.fill(emitted(self.image.zero_point)[0], self.image.channels)
+        corner = inside.select(source.at(image, top, left).address, self.padded.address)
+        row_step = inside.select(source.strides[1], 6 * width)
+        return Pointer.at(corner, source.dtype), row_step, inside.select(source.strides[2], width)
+
+    def _transform(self, patch: Index, corner: Pointer, row_step: Vec, step: Vec) -> None:
+        b, channels, lanes = corner.b, self.image.channels, channel_group(corner.b.target)
+        centre = emitted(self.image.zero_point)[0].cast(I16).splat(lanes)
+        pitch = _pitch(channels, self.max_patches)
+        for span in b.spans(channels, lanes=lanes):
+            first = corner + span.start
+            target = self.inputs + (span.start * self.max_patches + patch * lanes)
 
             def load(i: Index, j: Index) -> Vec:
                 return (first + i * row_step + j * step).load(lanes, span.count).cast(I16) - centre
 
             def store(i: Index, j: Index, value: Vec) -> None:
-                (target + (i * 6 + j) * self._pitch()).store(value)
+                (target + (i * 6 + j) * pitch).store(value)
 
-            _both_ways(b, _forward, load, scratch["halfway"].view(I16), store)
+            _both_ways(b, _forward, load, self.halfway.view(I16), store)
 
-    def _transform_back(self, b: Builder, scratch: dict[str, Pointer], count: Vec) -> None:
-        """Overwrite each patch's first products with its results."""
-        for patch in b.range(count, nonempty=True):
-            for place in b.range(0, self._width, LANES):
-                first = scratch["products"] + (patch * self._patch_size + place)
-                _both_ways(
-                    b,
-                    _back,
-                    lambda i, j: (first + (i * 6 + j) * self._width).load(LANES),
-                    scratch["halfway"],
-                    lambda i, j, sums: (first + (i * SIDE + j) * self._width).store(sums),
-                )
 
-    def _list_pixels(
-        self, b: Builder, places: Pointer, listed: Vec, patch: Index, image: Vec, y: Vec, x: Vec
-    ) -> Vec:
-        """Note the output row of each of a patch's real results, and where the result will lie."""
-        _, height, width = self.shape
-        count = b.variable(listed)
-        for i in b.range(min_size(height - y, SIDE), nonempty=True):
-            row = (image * height + y + i) * width + x
-            for j in range(SIDE):
-                places[2 * (count.value + j)] = row + j
-                place = patch * self._patch_size + (i * SIDE + j) * self._width
-                places[2 * (count.value + j) + 1] = b.index(place)
-            count.value += min_size(width - x, SIDE)
-        return count.value
+@dataclass(frozen=True)
+class MultiplyPositions(Subroutine):
+    """Multiply a block of patches by `vectors` panels, at each position. The arguments are the
+    first panel and the number of patches."""
 
-    def _multiply(self, b: Builder, scratch: dict[str, Pointer], column: Vec, count: Vec) -> None:
-        size, panels = ceil_div(self.channels, 2) * 2 * LANES, ceil_div(self.columns, LANES)
-        numbers = [(column // LANES + i).at_most(panels - 1) for i in range(self.vectors)]
-        firsts, group = [emitted(self.weights) + i * size for i in numbers], channel_group(b.target)
+    channels: Index
+    panels: Vec
+    vectors: int
+    max_patches: int
+    weights: StagedPointer
+    inputs: Pointer
+    products: Pointer
+
+    def emit(self, b: Builder, *arguments: Vec) -> None:
+        (panel, count), panels, group = arguments, self.panels, channel_group(b.target)
+        size, width = ceil_div(self.channels, 2) * 2 * LANES, self.vectors * LANES
+        numbers = [(panel + i).at_most(panels - 1) for i in range(self.vectors)]
+        firsts = [emitted(self.weights) + number * size for number in numbers]
         # Each group of patches fetches its part of the lines of the next position's weights.
         pace, lines = (group // 2 << 8) // count, ceil_div(group // 2, 3)
         for position, top, height in self._tiles(b, count):
             weights = [first + position * (panels * size) for first in firsts]
-            inputs = scratch["inputs"] + (position * self._pitch() + top * group)
+            inputs = self.inputs + (
+                position * _pitch(self.channels, self.max_patches) + top * group
+            )
 
             def prefetch(channel: Index) -> None:
                 if self._is_one_group:
@@ -251,17 +252,16 @@ class Winograd(Kernel):
                 to_next_task = self.vectors - (_POSITIONS - 1) * panels
                 ahead = (b.index(position) < _POSITIONS - 1).select(panels, to_next_task) * size
                 ahead += (channel + 2 * (pace * top >> 8)) * LANES
-                for panel, line in itertools.product(weights, range(lines)):
-                    (panel + ahead + 2 * line * LANES).prefetch()
+                for first, line in itertools.product(weights, range(lines)):
+                    (first + ahead + 2 * line * LANES).prefetch()
 
-            totals = [
-                [b.variable(b.constant(0, I32, LANES)) for _ in weights] for _ in range(height)
-            ]
+            zeros = b.constant(0, I32, LANES)
+            totals = [[b.variable(zeros) for _ in weights] for _ in range(height)]
             sizes = self.max_patches, weights, self.channels
             add_word_products(b, totals, inputs, *sizes, prefetch, group)
-            first = scratch["products"] + (top * self._patch_size + position * self._width)
+            products = self.products + (top * _patch_size(width) + position * width)
             for row, i in itertools.product(range(height), range(self.vectors)):
-                (first + (row * self._patch_size + i * LANES)).store(totals[row][i].value)
+                (products + (row * _patch_size(width) + i * LANES)).store(totals[row][i].value)
 
     @property
     def _is_one_group(self) -> bool:
@@ -278,6 +278,45 @@ class Winograd(Kernel):
                 for height in _HEIGHTS:
                     with b.when((count - top + 1 & -2).at_most(tallest).equals(height)):
                         yield position, top, height
+
+
+@dataclass(frozen=True)
+class TransformProducts(Subroutine):
+    """Overwrite the first products of each of a number of patches with its results."""
+
+    width: int
+    products: Pointer
+    halfway: Pointer
+
+    def emit(self, b: Builder, *arguments: Vec) -> None:
+        for patch in b.range(arguments[0], nonempty=True):
+            for place in b.range(0, self.width, LANES):
+                first = self.products + (patch * _patch_size(self.width) + place)
+                _both_ways(
+                    b,
+                    _back,
+                    lambda i, j: (first + (i * 6 + j) * self.width).load(LANES),
+                    self.halfway,
+                    lambda i, j, sums: (first + (i * SIDE + j) * self.width).store(sums),
+                )
+
+
+def _forward(x: Sequence[Vec]) -> list[Vec]:
+    even, odd = x[4] - (x[2] << 2), x[3] - (x[1] << 2)
+    near, far = x[4] - x[2], x[3] - x[1]
+    first, last = ((x[0] - x[2]) << 2) + near, x[5] - x[3] - (far << 2)
+    return [first, even + odd, even - odd, near + (far + far), near - (far + far), last]
+
+
+def _back(m: Sequence[Vec]) -> list[Vec]:
+    sums, differences = (m[1] + m[2], m[3] + m[4]), (m[1] - m[2], m[3] - m[4])
+    doubled = differences[1] + differences[1]
+    return [
+        m[0] + sums[0] + sums[1],
+        differences[0] + doubled,
+        sums[0] + (sums[1] << 2),
+        differences[0] + ((doubled + m[5]) << 2),
+    ]
 
 
 def _both_ways(

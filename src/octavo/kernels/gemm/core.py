@@ -101,7 +101,8 @@ class MultiplyPanels(Subroutine):
             k, length = (unknown(b, x) for x in (k, source.piece_length if source.in_place else k))
         elif isinstance(k, Multiple):
             k = Multiple(k, 32)
-        return cls(microkernel, tile, k, n, *rows, scratch, length)
+        n = unknown(b, n) if isinstance(n, Vec) else n
+        return cls(microkernel.for_any_k(b), tile, k, n, *rows, scratch, length)
 
     def emit(self, b: Builder, *arguments: Vec) -> None:
         column, lines, address, size = arguments

@@ -223,6 +223,10 @@ class Microkernel(ABC):
         own = {field.name: getattr(self, field.name) for field in fields(self)}
         return replace(self, **{k: x.within(batch) for k, x in own.items() if type(x) is Access})
 
+    def for_any_k(self, b: Builder) -> Self:
+        """Return this with any K among its own fields left to run time, for `multiplier`."""
+        return self
+
     def packing_for(self, matrices: Sequence[tuple[Microkernel, Index]]) -> Microkernel:
         """Return what packs rows that will meet all of these, each given with its N."""
         return self

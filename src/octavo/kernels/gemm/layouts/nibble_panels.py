@@ -36,7 +36,7 @@ class NibblePanels:
 
     @property
     def blocks(self) -> int:
-        return -(-self.depth // self.block)
+        return (self.depth + (self.block - 1)) // self.block
 
     @property
     def scales_at(self) -> int:
@@ -48,7 +48,7 @@ class NibblePanels:
 
     @property
     def panel_bytes(self) -> int:
-        return -(-(self.zero_points_at + self.point_bytes * self.blocks * LANES) // 64) * 64
+        return (self.zero_points_at + self.point_bytes * self.blocks * LANES + 63) // 64 * 64
 
     @property
     def size(self) -> int:

@@ -7,8 +7,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
+from typing import Self, cast
 
+from octavo.jit.builder import Builder
 from octavo.jit.math import ROUNDER, fma
 from octavo.jit.memory import InMemory, Pointer
 from octavo.jit.targets.target import Target
@@ -25,7 +26,7 @@ from octavo.kernels.gemm.microkernel import (
     accumulate,
     quad_at,
 )
-from octavo.runtime.kernel import Regions
+from octavo.runtime.kernel import Regions, unknown
 
 # A block is multiplied in segments of at most this many rows. Sixteen products of 15 and 127 fit
 # in 16 bits, and each 16-bit lane takes half of a segment.
@@ -75,6 +76,9 @@ class Q4Microkernel(BlockedMicrokernel):
     @classmethod
     def supports(cls, target: Target, problem: Problem) -> bool:
         return problem.blocks is not None and problem.quantizes_activations
+
+    def for_any_k(self, b: Builder) -> Self:
+        return replace(self, blocks=replace(self.blocks, depth=cast(int, unknown(b, self._padded))))
 
     @property
     def _padded(self) -> int:
