@@ -8,7 +8,7 @@ from support.targets import EVERY_TARGET
 
 # Images, queries and keys.
 SIZES = [(1, 1, 1), (2, 1, 50), (1, 3, 16), (1, 4, 5), (2, 16, 17), (1, 33, 70), (1, 17, 0)]
-SIZES += [(1, 2, 0), (0, 5, 5), (1, 0, 5)]
+SIZES += [(1, 7, 20), (1, 8, 9), (1, 2, 0), (0, 5, 5), (1, 0, 5)]
 
 
 def operands(rng, batch, queries, keys, depth, value_depth, heads=(4, 2)):

@@ -1,8 +1,9 @@
 """Attention for a few queries over a long cache, which is bound by memory.
 
 A task reads one split of one head's keys and values, once, for all the query heads of its group.
-Only the number of keys decides the splits, and they are merged in order, so the bits do not depend
-on the threads.
+The tasks of a step's queries are neighbours, so all but the first find the split in the processor's
+cache. Only the number of keys that a query sees decides its splits, and they are merged in order,
+so its bits depend neither on the threads nor on the step's other queries.
 """
 
 from __future__ import annotations
@@ -74,7 +75,7 @@ class DecodeAttention(Kernel):
     def emit(self, b: Builder, job: Job) -> None:
         x, observer = self.operands, RangeObserver(b, self.observed_range)
         for task in job.tasks():
-            place = unravel(task, (x.batch, x.kv_heads, x.queries, split_count(x.max_keys_seen)))
+            place = unravel(task, (x.batch, x.kv_heads, split_count(x.max_keys_seen), x.queries))
             split = _Split(b, x, job.scratch, self.partials, *place)
             split.prefetch_scales()
             split.load_queries()
@@ -105,8 +106,8 @@ class _Split:
         partials: Access,
         image: Index,
         kv_head: Index,
-        query: Index,
         number: Index,
+        query: Index,
     ) -> None:
         self._b, self._x, self._partials = b, x, partials
         self._queries, self._scores, self._sums = (
@@ -299,7 +300,8 @@ def _lane_sums(vectors: Sequence[Vec]) -> Vec:
 
 @dataclass(frozen=True)
 class MergeSplits(Kernel):
-    """Weighs each split's result by its share of the whole softmax."""
+    """Weighs each split's result by its share of the whole softmax. If a query has only one that
+    is not empty, that share is exactly 1, and the result is that of a step with a single split."""
 
     batch: Index
     heads: Index
@@ -333,14 +335,15 @@ class MergeSplits(Kernel):
                 partial = self.partials.at(*row, split)
                 shares[split] = share = weight(partial[depth], shift) * partial[depth + 1]
                 total.value += share
-            factor = reciprocal(total.value)
+            for split in b.range(self.splits):
+                share = total.value.equals(0.0).select(0.0, shares[split] / total.value)
+                is_dropped = is_nan(total.value)
+                shares[split] = is_dropped.select(0.0, share) if self.zero_nan_rows else share
             for part in b.spans(depth):
                 sums = b.variable(b.constant(0, F32, LANES))
                 for split in b.range(self.splits):
-                    share = shares[split] * factor
-                    share = is_nan(factor).select(0.0, share) if self.zero_nan_rows else share
                     values = (self.partials.at(*row, split) + part.start).load(LANES, part.count)
-                    sums.value = fma(values, share, sums.value)
+                    sums.value = fma(values, shares[split], sums.value)
                 observer.include(sums.value, part)
                 (self.output.at(*row) + part.start).store(sums.value, part.count)
         observer.publish()

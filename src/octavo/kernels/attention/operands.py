@@ -13,7 +13,7 @@ from octavo.jit.values import I32, Index, Vec
 from octavo.kernels.access import Access, load_span
 
 # With fewer queries than this, a vector of queries would be mostly empty.
-MIN_PREFILL_QUERIES = 4
+MIN_PREFILL_QUERIES = 8
 
 
 @dataclass(frozen=True)
