@@ -73,6 +73,7 @@ bench-generation:
 	build/llama/bin/python -m benchmarks.language_models build/language-models
 	build/llama/bin/python -m benchmarks.generation build/language-models/smollm
 	build/llama/bin/python -m benchmarks.generation build/language-models/llama-1b --lengths 128 1000
+	build/llama/bin/python -m benchmarks.drafting build/language-models/smollm
 
 clean:
 	rm -rf $(VENV) build dist

@@ -3,7 +3,8 @@
 `make bench-generation` builds llama-cpp-python for this processor, in an environment of its own.
 For each length every engine gets a new process, and they take turns on the same random prompts.
 "prefill" is the time to the first token, "decode" the median time between later ones, and "MB" the
-process's peak resident memory. A ratio is an engine's time over octavo's.
+process's peak resident memory. A ratio is an engine's time over octavo's. Every engine decodes one
+token in each step, so octavo's drafts are off; `benchmarks.drafting` measures those.
 """
 
 import argparse
@@ -34,7 +35,8 @@ def octavo(folder: Path, threads: int, context: int, **options: Any) -> Stream:
     import octavo as oc
 
     generator = oc.TextGenerator(folder, threads=threads, **options)
-    return partial(generator.stream, max_new_tokens=NEW_TOKENS, ignore_eos=True, **SAMPLING)
+    options = {"max_new_tokens": NEW_TOKENS, "ignore_eos": True, "drafts": False, **SAMPLING}
+    return partial(generator.stream, **options)
 
 
 def genai(folder: Path, threads: int, context: int, **search: Any) -> Stream:

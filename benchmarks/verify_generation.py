@@ -2,13 +2,14 @@
 
 "greedy" compares the float SmolLM2's text with that of transformers, alone and in a batch.
 "families" compares small models from onnxruntime-genai's builder, with seeded weights, with ONNX
-Runtime, far past the sliding windows that Qwen2 and Gemma 2 get from it. "perplexity" is what an
-int8 cache costs the 4-bit SmolLM2.
+Runtime, far past the sliding windows that Qwen2 and Gemma 2 get from it, and checks that drafts
+leave their text as it is. "perplexity" is what an int8 cache costs the 4-bit SmolLM2.
 """
 
 import argparse
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -60,7 +61,7 @@ def greedy(scratch: Path) -> bool:
 
 
 def families(scratch: Path) -> bool:
-    errors = []
+    errors, kept = [], []
     tokens = np.random.default_rng(0).integers(3, SMALL["vocab_size"], 5 * WINDOW).tolist()
     for family, settings in FAMILIES.items():
         torch.manual_seed(0)
@@ -75,7 +76,11 @@ def families(scratch: Path) -> bool:
         expected = _all_logits(folder / "model.onnx", tokens)[lengths[0] - 1 :]
         errors.append(abs(logits - expected).max() / abs(expected).max())
         print(f"{family}: logits differ from ONNX Runtime's by {errors[-1]:.1e} of the largest")
-    return all(error < TOLERANCE for error in errors)
+        with oc.TextGenerator(folder) as generator:
+            generate = partial(generator.generate, tokens, 380, temperature=0, ignore_eos=True)
+            kept.append(generate(drafts=True) == generate(drafts=False))
+        print(f"{family}: takes drafts {decoder.takes_drafts}, with the same text {kept[-1]}")
+    return all(kept) and all(error < TOLERANCE for error in errors)
 
 
 def _all_logits(model: Path, tokens: list[int]) -> Any:

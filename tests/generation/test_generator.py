@@ -14,6 +14,7 @@ from support.decoders import CONTEXT, KINDS, Reference, byte_codec, byte_tokeniz
 import octavo as oc
 from octavo import errors
 from octavo.generation.decoder import Decoder
+from octavo.runtime.executor import Executor
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 PROMPTS = ["Hi", "A longer prompt, past the window. " * 17, "Why is the sky blue", "Snow is"]
@@ -129,6 +130,27 @@ def test_streams_may_be_abandoned_or_interleaved(generator):
     streams = [generator.stream(prompt, 12, **GREEDY) for prompt in PROMPTS[1:3]]
     texts = [next(stream) for stream in streams]
     assert [text + "".join(rest) for text, rest in zip(texts, streams, strict=True)] == expected
+
+
+@pytest.mark.parametrize(("runs", "kept"), [(2, 256), (3, 512), (4, 578), (9, 583)])
+def test_ctrl_c_keeps_the_cache(generator, monkeypatch, steps, runs, kept):
+    """It is noticed when native code returns, here from a chunk of the prompt or from a step."""
+    left, call = iter(range(runs - 1, -99, -1)), Executor.call_native
+
+    def interrupted(*arguments):
+        if not (has_more := call(*arguments)) and next(left) == 0:
+            raise KeyboardInterrupt
+        return has_more
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Executor, "call_native", interrupted)
+        generator.generate(PROMPTS[1], 20, drafts=False, **GREEDY)
+    ((tokens, batch),) = generator._latest
+    assert len(tokens) == batch.states[0].shape[2] == kept
+    prompt = PROMPTS[1] + "And so on?"
+    steps.clear()
+    assert generator.generate(prompt, 6, **GREEDY) == Reference("group query").greedy(prompt, 6)
+    assert sum(length for _, length in steps) <= len(prompt) + 5 - min(kept, 578)
 
 
 def test_messages_go_through_the_chat_template(generator):

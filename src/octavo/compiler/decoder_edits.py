@@ -17,10 +17,13 @@ _GROUP_QUERY = "com.microsoft.GroupQueryAttention"
 _CACHE_POSITIONS = ((3, 12, 1, 4), (4, 13, 2, 5))
 
 
-def last_position(logits: Value) -> Value:
-    """Return `logits[:, -1:]`. The compiler then multiplies only that row by the vocabulary."""
-    bounds = (constant(np.array([n], np.int64)) for n in (-1, 2**63 - 1, 1))
-    return untyped("Slice", logits, *bounds)
+def last_positions(logits: Value, tokens: Value, scored: Value | None) -> Value:
+    """Return the logits of as many of the last tokens as `scored` has columns, or else of one. The
+    compiler then multiplies only those rows by the vocabulary."""
+    start, stop, axis = (constant(np.array([n], np.int64)) for n in (-1, 2**63 - 1, 1))
+    if scored:
+        start = untyped("Sub", *(untyped("Shape", x, start=1) for x in (tokens, scored)))
+    return untyped("Slice", logits, start, stop, axis)
 
 
 def let_caches_grow(nodes: list[Node]) -> None:

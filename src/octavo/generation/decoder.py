@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from octavo.compiler.decoder_edits import last_position, let_caches_grow, quantize_caches
+from octavo.compiler.decoder_edits import last_positions, let_caches_grow, quantize_caches
 from octavo.dtypes.elements import Array, element
 from octavo.engine.plan_cache import PlanCache
 from octavo.engine.program import Program
 from octavo.errors import UnsupportedError
 from octavo.formats.mapping import unchanged
+from octavo.generation.drafting import MAX_STEP_TOKENS, Drafter
+from octavo.generation.row_wise import is_row_wise
 from octavo.generation.signature import State, read_signature
 from octavo.graph.model import Port
-from octavo.graph.nodes import Graph, Node
-from octavo.runtime.binding import allocate_outputs
+from octavo.graph.nodes import Graph, Node, Value
 from octavo.runtime.decoding_step import DecodingStep
 from octavo.runtime.kv_cache import reserving_rows
+from octavo.runtime.plan import ROWS_AXIS, HostStep
 from octavo.session.feeds import input_types
 from octavo.session.sources import loading, refuse_closed, release
 from octavo.session.synthetic_inputs import invent_shapes
@@ -30,8 +35,11 @@ from octavo.session.synthetic_inputs import invent_shapes
 CHUNK_TOKENS = 256
 # Shorter chunks would use the kernels for decoding, which round differently. Above this length, a
 # token's cache entries are the same whichever chunk computes them.
-MIN_CHUNK_TOKENS = 8
+MIN_CHUNK_TOKENS = MAX_STEP_TOKENS + 1
 _POSITIONS = ("position_ids", "cache_position")
+_BY_TOKEN = ("input_ids", "token_type_ids", "scored", *_POSITIONS)
+# An input that the decoder adds. Its length says how many of a step's tokens get logits.
+_SCORED = Port("scored tokens", "tensor(int64)", [1, "scored tokens"], "int64")
 
 
 @dataclass
@@ -56,14 +64,20 @@ class Decoder:
             self._release.atexit = False
             identity.confirm()
             self.signature = signature = read_signature(loaded.model, configured)
-            nodes = loaded.model.graph.nodes()
+            nodes, controls = loaded.model.graph.nodes(), dict(signature.controls)
+            tokens, tokens_port = controls["input_ids"]
+            self._chunk = 1 if tokens_port.shape and tokens_port.shape[1] == 1 else CHUNK_TOKENS
+            has_rows = signature.logits_rank == 3
+            self.takes_drafts = self._chunk > 1 and has_rows and is_row_wise(signature, nodes)
+            if scored := Value() if self.takes_drafts else None:
+                controls["scored"] = scored, _SCORED
             let_caches_grow(nodes)
             self._states = _quantized(signature.states, nodes) if int8_cache else signature.states
             logits = signature.logits
             inputs, ports = zip(
-                *signature.controls.values(), *((s.past, s.port) for s in self._states), strict=True
+                *controls.values(), *((s.past, s.port) for s in self._states), strict=True
             )
-            outputs = [last_position(logits) if signature.logits_rank == 3 else logits]
+            outputs = [last_positions(logits, tokens, scored) if has_rows else logits]
             graph = Graph(list(inputs), [*outputs, *(state.present for state in self._states)])
             used = [v for node in graph.nodes() for v in (*node.operands, *node.outputs)]
             identity = identity._replace(
@@ -74,13 +88,11 @@ class Decoder:
             program = Program(graph, input_types(ports), threads, plans=PlanCache(identity))
         self._program: Program | None = program
         self._controls = [
-            (role, element(p.dtype), len(p.shape or ()))
-            for role, (_, p) in signature.controls.items()
+            (role, element(p.dtype), len(p.shape or ())) for role, (_, p) in controls.items()
         ]
         self._empty_states = _empty_states(
             self._states, ports, program, configured.get("head_size")
         )
-        self._chunk = 1 if signature.controls["input_ids"][1].shape[1] == 1 else CHUNK_TOKENS  # type: ignore[index]
 
     def close(self) -> None:
         self._program = self._mapped = None
@@ -108,9 +120,11 @@ class Decoder:
         """Cut a sequence's caches, or give them capacity, without a second copy of them."""
         if executor := (self._program or refuse_closed()).decoding:
             inputs: list[Any] = [*[None] * len(self._controls), *sequence.states]
+            # Ctrl-C in the middle would leave caches that are partly gone.
+            lengths, sequence.states, sequence.lengths = sequence.lengths, self._empty_states, [0]
             with reserving_rows(sequence.reserved):
                 executor.resize(inputs, length, needed)
-            sequence.states = inputs[len(self._controls) :]
+            sequence.states, sequence.lengths = inputs[len(self._controls) :], lengths
 
     def prefill(self, sequence: Batch, tokens: Sequence[int]) -> Array:
         """Bring one sequence up to these tokens, which begin with its own. Return the logits."""
@@ -134,11 +148,13 @@ class Decoder:
         program, count = self._program or refuse_closed(), len(tokens[0])
         feeds = self._feeds(batch.lengths, tokens)
         with unchanged(self._mapped), reserving_rows(batch.reserved):
-            logits, *batch.states = program.run([*feeds.values(), *batch.states])
-        batch.lengths = [length + count for length in batch.lengths]
+            logits, *states = program.run([*feeds.values(), *batch.states])
+        batch.states, batch.lengths = states, [length + count for length in batch.lengths]
         return logits.reshape(len(tokens), -1).astype(np.float32, copy=False)
 
-    def follow(self, sequence: Batch, tokens: list[int]) -> Generator[Array, None, None]:
+    def follow(
+        self, sequence: Batch, tokens: list[int], drafter: Drafter | None
+    ) -> Generator[Array, None, None]:
         """Yield logits for as long as the caller adds one token to `tokens` before each. The
         sequence is up to date only once this is closed."""
         while True:
@@ -146,48 +162,61 @@ class Decoder:
             executor = (self._program or refuse_closed()).decoding
             if not executor or len(executor.plan.caches) < len(self._states):
                 continue
-            feeds = self._feeds(sequence.lengths, [tokens[-1:]])
-            inputs = [*feeds.values(), *sequence.states]
+            # NumPy's sums may depend on the number of rows.
+            if drafter and any(isinstance(step, HostStep) for step in executor.plan.steps):
+                drafter = None
+            controls = [*self._feeds(sequence.lengths, [tokens[-1:]]).values()]
+            inputs = [*controls, *sequence.states]
             try:
                 with executor.stepping(inputs) as step:
                     if step:
-                        yield from self._steps(step, feeds, sequence.lengths, tokens)
+                        yield from self._steps(step, tokens, drafter)
             finally:
-                sequence.states = inputs[len(feeds) :]
+                states = inputs[len(controls) :]
+                sequence.states, sequence.lengths = states, [states[0].shape[ROWS_AXIS]]
 
     def _steps(
-        self, step: DecodingStep, feeds: dict[str, Array], lengths: list[int], tokens: list[int]
+        self, step: DecodingStep, tokens: list[int], drafter: Drafter | None
     ) -> Iterator[Array]:
-        """Decode with the same arrays each time, until the step cannot go on."""
-        (logits,) = allocate_outputs(step.outputs)
-        if not step.point_to([*feeds.values(), logits]):
-            return
-        if "attention_mask" in feeds:
-            step.use_ones(list(feeds).index("attention_mask"))
-        set_token = feeds["input_ids"].fill
-        set_positions = [feeds[role].fill for role in _POSITIONS if role in feeds]
-        switch = self.signature.switch_length
-        while self._program and lengths[0] != switch:
-            set_token(tokens[-1])
-            for set_position in set_positions:
-                set_position(lengths[0])
+        """Decode until the step cannot go on. A draft's row joins the cache, and its logits are
+        given, only once the caller has chosen that very token."""
+        arrays = _StepArrays(
+            step, self._feeds([step.rows], [[0] * MAX_STEP_TOKENS], MAX_STEP_TOKENS)
+        )
+        while self._program and (rows := step.rows) != self.signature.switch_length:
+            draft = drafter.draft()[: max(0, step.spare_rows - 1)] if drafter else []
+            start = perf_counter()
+            if not (logits := arrays.feed([tokens[-1], *draft])):
+                return
             stamp = (mapped := self._mapped) and mapped.begin()
             try:
-                if not step.run():
+                if not step.run(len(logits)):
                     return
             finally:
+                step.rows = min(step.rows, rows + 1)
                 if mapped and stamp:
                     mapped.end(stamp)
-            lengths[0] += 1
-            yield logits
+            if drafter:
+                drafter.costs.record(len(logits), perf_counter() - start)
+            yield logits[0]
+            for number, guess in enumerate(draft, 1):
+                if tokens[-1] != guess:
+                    break
+                step.rows += 1
+                yield logits[number]
 
-    def _feeds(self, lengths: list[int], tokens: Sequence[Sequence[int]]) -> dict[str, Array]:
+    def _feeds(
+        self, lengths: list[int], tokens: Sequence[Sequence[int]], scored: int = 1
+    ) -> dict[str, Array]:
+        control = partial(self._control, lengths, tokens, scored)
         return {
-            role: np.array(self._control(role, lengths, tokens), dtype, copy=None, ndmin=rank)
+            role: np.array(control(role), dtype, copy=None, ndmin=rank)
             for role, dtype, rank in self._controls
         }
 
-    def _control(self, role: str, lengths: list[int], tokens: Sequence[Sequence[int]]) -> Any:
+    def _control(
+        self, lengths: list[int], tokens: Sequence[Sequence[int]], scored: int, role: str
+    ) -> Any:
         past, count = max(lengths), len(tokens[0])
         match role:
             case "input_ids":
@@ -206,6 +235,8 @@ class Decoder:
                 return range(past, past + count)
             case "token_type_ids":
                 return np.zeros_like(tokens)
+            case "scored":
+                return [0] * scored
             case "use_cache_branch":
                 return past > 0
         return 1  # Of the logits, only the last are to be kept.
@@ -238,6 +269,46 @@ class Decoder:
             for state, x in zip(self._states, batch.states, strict=True)
         ]
         return Batch(states, lengths, batch.reserved)
+
+
+class _StepArrays:
+    """The inputs and logits of one sequence's steps, which are the same arrays each time. `feeds`
+    are those of a longest step."""
+
+    def __init__(self, step: DecodingStep, feeds: dict[str, Array]) -> None:
+        self._step, self._feeds, self._count = step, feeds, 0
+        self._mask = None
+        if "attention_mask" in feeds:
+            self._mask = list(feeds).index("attention_mask")
+            feeds["attention_mask"] = np.ones((1, step.capacity), feeds["attention_mask"].dtype)
+        self._tokens = feeds["input_ids"].reshape(-1)
+        self._positions = [feeds[role].reshape(-1) for role in _POSITIONS if role in feeds]
+        ((self._shape, dtype),) = step.outputs
+        self._logits = np.empty((MAX_STEP_TOKENS, math.prod(self._shape)), dtype)
+        self._rows = list(self._logits)
+        self._arrays: dict[int, list[Array]] = {}
+
+    def feed(self, tokens: list[int]) -> list[Array]:
+        """Make these the next step's tokens. Return where their logits will be, if it can run."""
+        step, count = self._step, len(tokens)
+        if count != self._count:
+            if count not in self._arrays:
+                self._arrays[count] = self._views(count)
+            if not step.point_to(self._arrays[count]):
+                return []
+            if self._mask is not None:
+                step.use_as_mask(self._mask)
+            self._count = count
+        for number, token in enumerate(tokens):
+            self._tokens[number] = token
+            for positions in self._positions:
+                positions[number] = step.rows + number
+        return self._rows[:count]
+
+    def _views(self, count: int) -> list[Array]:
+        feeds = (x[..., :count] if role in _BY_TOKEN else x for role, x in self._feeds.items())
+        shape = self._shape if count == 1 else (1, count, -1)
+        return [*feeds, self._logits[:count].reshape(shape)]
 
 
 def _window(state: State, tokens: slice) -> tuple[slice, ...]:

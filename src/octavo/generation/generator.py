@@ -15,6 +15,7 @@ from octavo.errors import InvalidTypeError, InvalidValueError
 from octavo.files import FilePath
 from octavo.garbage import collection_paused, return_free_memory
 from octavo.generation.decoder import MIN_CHUNK_TOKENS, Batch, Decoder
+from octavo.generation.drafting import Drafter, StepCosts
 from octavo.generation.model_files import SideFiles, find_model
 from octavo.generation.sampling import Sampler, Sampling, check_number
 from octavo.generation.tokenizing import Prompt, TextStream, Vocabulary
@@ -36,6 +37,7 @@ class Options(TypedDict, total=False):
     stop: str | Sequence[str] | None
     stop_tokens: Sequence[int | str] | None
     ignore_eos: bool | None
+    drafts: bool | None
     template_variables: Mapping[str, Any] | None
 
 
@@ -48,6 +50,7 @@ class _Sequence:
     sampler: Sampler
     stop_tokens: set[int]
     text: TextStream
+    drafts: bool
     is_finished: bool = False
 
     @property
@@ -98,6 +101,7 @@ class TextGenerator:
         self._end_tokens = {*_end_tokens(files), *self._vocabulary.special_token("eos_token")}
         limits = _context_length(files), self._decoder.signature.rotary_length
         self.context_length: int | None = min(filter(None, limits), default=None)
+        self._step_costs = StepCosts()
         # The latest sequence, for the next turn to continue. Whoever uses it takes it out.
         self._latest: deque[tuple[list[int], Batch]] = deque(maxlen=1)
 
@@ -205,6 +209,7 @@ class TextGenerator:
                 Sampler(sampling, tokens, rng.random),
                 stop_tokens,
                 TextStream(self._vocabulary, tokens, stops),
+                drafts=given.get("drafts", True) and self._decoder.takes_drafts,
                 is_finished=not max_new_tokens,
             )
             sequences.append(sequence)
@@ -222,8 +227,8 @@ class TextGenerator:
                 together.append(sequence)
         yield from (together[i : i + _MAX_BATCH] for i in range(0, len(together), _MAX_BATCH))
 
-    def _prefill(self, sequence: _Sequence, reserved: int) -> tuple[Batch, Array]:
-        """Read a prompt, but for the start that it shares with the latest sequence."""
+    def _cached_start(self, sequence: _Sequence, reserved: int) -> Batch:
+        """Return the cache of the start that a prompt shares with the latest sequence."""
         tokens, switch = sequence.tokens, self._decoder.signature.switch_length
         try:
             earlier, batch = self._latest.pop()
@@ -236,20 +241,22 @@ class TextGenerator:
             shared = 0
         batch = self._decoder.rewind(batch, shared)
         batch.reserved = reserved
-        return batch, self._decoder.prefill(batch, tokens)
+        return batch
 
     def _decode_alone(self, sequence: _Sequence) -> Iterator[str]:
         if sequence.is_finished:
             return
-        batch, logits = self._prefill(sequence, sequence.reserved)
+        batch, tokens = self._cached_start(sequence, sequence.reserved), sequence.tokens
         try:
-            yield sequence.advance(logits)
-            with closing(self._decoder.follow(batch, sequence.tokens)) as steps:
+            yield sequence.advance(self._decoder.prefill(batch, tokens))
+            drafter = Drafter(tokens, sequence.limit, self._step_costs) if sequence.drafts else None
+            with closing(self._decoder.follow(batch, tokens, drafter)) as steps:
                 while not sequence.is_finished:
                     yield sequence.advance(next(steps))
-        except GeneratorExit:  # The reader has had enough. The cache is as good as after the end.
-            pass
-        self._latest.append((sequence.tokens[: batch.lengths[0]], batch))
+        except (GeneratorExit, KeyboardInterrupt):  # The cache is as good as after the end.
+            self._latest.append((tokens[: batch.lengths[0]], batch))
+            raise
+        self._latest.append((tokens[: batch.lengths[0]], batch))
 
     def _decode_together(self, group: list[_Sequence]) -> Iterator[tuple[_Sequence, str]]:
         """Each prompt is read by itself, so that no work goes into padding."""
@@ -258,7 +265,8 @@ class TextGenerator:
             return
         singles = []
         for sequence in group:
-            single, logits = self._prefill(sequence, len(sequence.tokens))
+            single = self._cached_start(sequence, len(sequence.tokens))
+            logits = self._decoder.prefill(single, sequence.tokens)
             self._latest.append((list(sequence.tokens), replace(single, is_shared=True)))
             yield sequence, sequence.advance(logits)
             singles.append(single)

@@ -12,7 +12,7 @@ from octavo.formats.onnx_lengths import is_data
 from octavo.graph.model import Model, Port
 from octavo.graph.nodes import Node, Value
 
-_GROUP_QUERY = "com.microsoft.GroupQueryAttention"
+GROUP_QUERY = "com.microsoft.GroupQueryAttention"
 # The inputs that are not state, by a part of the names that `transformers` gives them.
 _ROLES_BY_NAME = {
     "cache_position": "cache_position",
@@ -82,7 +82,7 @@ def read_signature(model: Model, configured: Mapping[str, Any]) -> Signature:
     if mask is not tokens and (len(mask.shape or ()) != 2 or isinstance(mask.shape[1], int)):  # type: ignore[index]
         _refuse(f'its input "{mask.name}" is not [batch, total length] with a free length')
 
-    group_queries = [node for node in nodes if node.op == _GROUP_QUERY]
+    group_queries = [node for node in nodes if node.op == GROUP_QUERY]
     padding = None
     if "attention_mask" in controls and states and not isinstance(tokens.shape[0], int):
         if group_queries:  # It takes each length, if the model counts those in the mask.
