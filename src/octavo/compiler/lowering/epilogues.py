@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from octavo.compiler.fusion import Chain
 from octavo.compiler.lowering import maps
 from octavo.compiler.lowering.schedule import Schedule
 from octavo.compiler.passes.merging import expression_of
-from octavo.graph.expression import Expr, operand, with_operands
+from octavo.graph.dims import product
+from octavo.graph.expression import Expr, evaluate, operand, with_operands
 from octavo.graph.nodes import Value
+from octavo.kernels.elementwise.reciprocals import suits, without_division
 from octavo.runtime.buffers import Address, View
 
 
@@ -33,8 +35,21 @@ def whole_tail(schedule: Schedule, chain: Chain, unplaced: Mapping[Value, View] 
     order = [sums, *(value for value in operands if value is not sums)]
     renumbered = [operand(order.index(value), value.dtype) for value in operands]
     (expression,) = with_operands([expression_of(chain.epilogue)], renumbered)
+    expression = _without_constant_divisors(schedule, expression, order)
     views = (unplaced.get(value) or schedule.view(value) for value in order[1:])
     return Tail(expression, [view.broadcast_to(result.shape) for view in views], result, observed)
+
+
+def _without_constant_divisors(
+    schedule: Schedule, expression: Expr, operands: Sequence[Value]
+) -> Expr:
+    """Quantize by multiplying, if the scales are known to allow it. Many processors take as long to
+    divide as to do all the rest of an epilogue."""
+    scalars = [i for i, x in enumerate(operands) if x.is_constant and product(x.shape) == 1]
+    quicker, scales = without_division(expression, scalars)
+    arrays: Any = {i: operands[i].constant for i in scalars}
+    known: Any = evaluate(scales, arrays)
+    return quicker if schedule.target.has_fma and all(map(suits, known)) else expression
 
 
 def bare_tail(chain: Chain) -> Tail:
