@@ -30,3 +30,11 @@ def test_images_are_not_copied(norm):
     steps = net.steps(y)
     whole = [step.kind for step in steps if step.shape[2:] == steps[-1].shape[2:]]
     assert whole == ["conv", "elementwise", "conv"]
+
+
+def test_global_pooling_sums_lines_first():
+    rng, net = np.random.default_rng(1), Net()
+    x = net.Conv(net.input(normal(rng, 2, 4, 9, 11), "n _ h w"), normal(rng, 24, 4, 1, 1))
+    y = net.GlobalAveragePool(net.Relu(x))
+    check(net, y, "rows", [normal(rng, 1, 4, 60, 1)], on=[HOST], tolerance=1e-5)
+    assert [step.kind for step in net.steps(y)].count("rows") == 2

@@ -193,3 +193,17 @@ def test_quantizing_a_block_of_any_width(channels):
     rng, net = np.random.default_rng(0), Net()
     x = net.Mul(net.input(normal(rng, 40, channels), "n"), normal(rng, channels))
     check(net, net.QuantizeLinear(x, np.float32(0.02), np.uint8(128)), "elementwise")
+
+
+@pytest.mark.parametrize(("channels", "scale"), [(16, 0.02), (120, 0.03), (144, 2.0**-70)])
+def test_gated_channels(channels, scale):
+    rng, net = np.random.default_rng(1), Net()
+
+    def draw(images, pixels):
+        return [whole_range(rng, np.uint8, images, n, channels) for n in (pixels, 1)]
+
+    x, gate = map(net.input, draw(2, 601), ("n p", "n"))
+    x, gate = (net.DequantizeLinear(v, np.float32(0.01), np.uint8(90)) for v in (x, gate))
+    y = net.QuantizeLinear(net.Mul(x, gate), np.float32(scale), np.uint8(100))
+    check(net, y, "elementwise", draw(1, 1), draw(3, 7), draw(1, 0))
+    assert type(net.steps(y)[-1].action).__name__ == "Strips"

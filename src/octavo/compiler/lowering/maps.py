@@ -20,7 +20,9 @@ from octavo.kernels.access import Access
 from octavo.kernels.elementwise.expressions import cost, obstacle
 from octavo.kernels.elementwise.pointwise import Elementwise
 from octavo.kernels.elementwise.rows import Result, Rows
+from octavo.kernels.elementwise.strips import Strips
 from octavo.kernels.elementwise.transposing import Transposing
+from octavo.kernels.gemm.epilogue import span_widths
 from octavo.ops.core.build import expression_shapes
 from octavo.runtime.buffers import Address, View, dense_strides, merge_axes
 from octavo.runtime.staging import at_run_time, multiple_at_run_time
@@ -31,6 +33,8 @@ _BLOCK_ELEMENTS = 12
 _BLOCK_COST, _COSTLY_BLOCK_ELEMENTS = 16, 4
 # Rows of any multiple of this length need no code for a tail.
 _SHARED_LENGTH = 4 * LANES
+# A band of longer rows would leave the first-level cache.
+_LONGEST_IN_STRIPS = 1536
 # Longer rows gain little from going through a reduction together.
 _SHORT_ROW = 256
 
@@ -53,7 +57,9 @@ def lower_map(schedule: Schedule, chains: Sequence[Chain]) -> None:
         )
     else:
         kernel = elementwise(expr, views, outputs[0], observed)
-        schedule.add(kernel, "elementwise", *outputs, name=node.name)
+        schedule.add(
+            _in_strips(kernel, schedule.target) or kernel, "elementwise", *outputs, name=node.name
+        )
     schedule.place_results(chain, outputs[0], observed)
     for result, output in zip(node.outputs[1:], outputs[1:], strict=True):
         schedule.place(result, output)
@@ -110,6 +116,28 @@ def elementwise(
         Transposing(*fields, observed_range, turned)
         if turned
         else Elementwise(*fields, observed_range)
+    )
+
+
+def _in_strips(kernel: Elementwise, target: Target) -> Strips | None:
+    """Bytes are bound by arithmetic, of which a short row's loop and its columns' own are much."""
+    length, used = kernel.length, operands_used(kernel.expression)
+    if type(kernel) is not Elementwise or kernel.block or not kernel.outer or not kernel.output:
+        return None
+    if not isinstance(length, int) or not LANES <= length <= _LONGEST_IN_STRIPS:
+        return None
+    steps = {i: kernel.inputs[i].strides[-2:] for i in used}
+    leader = next((i for i, (down, across) in steps.items() if down != 0 and across == 1), None)
+    if leader is None or (0, 1) not in steps.values() or typical(kernel.outer[-1]) < LANES:
+        return None
+    is_plain = kernel.output.strides[-1] == 1 and all(x in (0, 1) for _, x in steps.values())
+    if not is_plain or kernel.output.dtype.itemsize > 1:
+        return None
+    widths = span_widths(target, length)
+    return Strips(
+        *(kernel.outer, multiple_at_run_time(int(length), widths[-1]), (), kernel.expression),
+        *(kernel.inputs, kernel.output, kernel.observed_range, leader),
+        widths=widths,
     )
 
 

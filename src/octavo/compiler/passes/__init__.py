@@ -11,7 +11,7 @@ from octavo.compiler.passes.early_slices import slice_before_products
 from octavo.compiler.passes.few_filters import spread_taps
 from octavo.compiler.passes.group_order import sort_groups
 from octavo.compiler.passes.hoisted_products import hoist_products
-from octavo.compiler.passes.image_norms import normalize_channels_last
+from octavo.compiler.passes.image_norms import average_by_lines, normalize_channels_last
 from octavo.compiler.passes.integer_attention import fuse_integer_attention
 from octavo.compiler.passes.integer_products import IntegerProducts
 from octavo.compiler.passes.kernel_fusion import (
@@ -63,6 +63,7 @@ def optimize(graph: Graph, target: Target) -> dict[str, str]:
         divide_magnitudes,
         multiply_by_rows,
         normalize_channels_last,
+        average_by_lines,
         canonicalize,
         spread_taps,
     )

@@ -10,6 +10,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache
 
+import numpy as np
+
 from octavo.compiler.fusion import has_trait
 from octavo.compiler.passes.merging import expression_of, reduces
 from octavo.compiler.rewriting import Uses, made_by
@@ -18,14 +20,17 @@ from octavo.graph.expression import Expr, operand, walk
 from octavo.graph.nodes import Node, Value
 from octavo.graph.primitives import ROW_REDUCTIONS
 from octavo.jit.values import LANES
-from octavo.ops.core.build import call, op
-from octavo.ops.core.shorthand import expand
+from octavo.ops.core.build import as_value, call, op
+from octavo.ops.core.shorthand import expand, flatten_from
 from octavo.ops.core.table import Trait
+from octavo.ops.onnx.math.casting import cast_to
+from octavo.ops.onnx.math.reductions import reduced_axes
 from octavo.ops.onnx.tensor.movement import reshaped
 
 # A smaller image is not worth the further steps.
 _MIN_ELEMENTS = 1 << 16
-_MAX_DEPTH = 6
+_MIN_LINES = 48
+_MAX_DEPTH = 24
 
 
 def normalize_channels_last(node: Node, uses: Uses) -> Value | None:
@@ -43,12 +48,7 @@ def normalize_channels_last(node: Node, uses: Uses) -> Value | None:
     (images, channels), groups = shape[:2], rows.shape[1]
     if not (isinstance(channels, int) and isinstance(groups, int)) or rows.shape[0] != images:
         return None
-    if (
-        channels < LANES
-        or not groups
-        or channels % groups
-        or not _follows_convolution(x, _MAX_DEPTH)
-    ):
+    if channels < LANES or not groups or channels % groups or not _follows_convolution(x):
         return None
     sums_only = all(e.op == "row_sum" for e in walk([expr]) if e.op in ROW_REDUCTIONS)
     if not sums_only or typical(product(shape)) < _MIN_ELEMENTS:
@@ -56,12 +56,32 @@ def normalize_channels_last(node: Node, uses: Uses) -> Value | None:
     return _on_images(norm, rows, x, groups)
 
 
-def _follows_convolution(x: Value, depth: int) -> bool:
-    if x.is_constant or not (node := x.producer) or not depth:
-        return False
-    return has_trait(node, Trait.CONVOLUTION | Trait.POOL) or any(
-        _follows_convolution(source, depth - 1) for source in node.operands if source.ndim >= 4
-    )
+def average_by_lines(node: Node, _: Uses) -> Value | None:
+    """Global pooling likewise. Each thread then sums the lines that it has just written."""
+    if node.op != "ReduceMean" or (x := node.operands[0]).ndim != 4 or x.dtype != np.float32:
+        return None
+    axes = reduced_axes(x, node.input(1), node.attributes["noop_with_empty_axes"])
+    if sorted(axes) != [2, 3] or min(map(typical, x.shape[2:])) < _MIN_LINES:
+        return None
+    if typical(x.shape[1]) < LANES or not _follows_convolution(x):
+        return None
+    total, area = _sums_by_lines(x), cast_to(as_value(product(x.shape[2:])), x.dtype)
+    return reshaped(op.Div(total, area), node.outputs[0].shape)
+
+
+def _sums_by_lines(x: Value) -> Value:
+    """Return `[images, channels, 1]`."""
+    return op.ReduceSum(flatten_from(op.ReduceSum(x, [-1]), 2), [-1])
+
+
+def _follows_convolution(x: Value) -> bool:
+    for _ in range(_MAX_DEPTH):
+        if not (node := x.producer) or has_trait(node, Trait.CONVOLUTION | Trait.POOL):
+            return node is not None
+        if not (images := [y for y in node.operands if y.ndim >= 4 and not y.is_constant]):
+            break
+        x = images[0]
+    return False
 
 
 def _on_images(norm: Node, rows: Value, x: Value, groups: int) -> Value | None:
@@ -80,9 +100,7 @@ def _on_images(norm: Node, rows: Value, x: Value, groups: int) -> Value | None:
         """Return the value of a part that starts a row's own arithmetic."""
         if e.op != "row_sum":
             return norm.operands[e.payload] if e.op == "operand" else None
-        lines = op.ReduceSum(_computed(e.arguments[0], for_images), [-1], keepdims=0)
-        planes = op.ReduceSum(lines, list(range(2, lines.ndim)), keepdims=0)
-        sums = reshaped(planes, grouped)
+        sums = reshaped(_sums_by_lines(_computed(e.arguments[0], for_images)), grouped)
         return sums if channels == groups else op.ReduceSum(sums, [-1])
 
     @cache

@@ -84,18 +84,28 @@ class Elementwise(Kernel):
         )
         is_whole = is_constant(self.length % lanes, 0) and not is_constant(self.length, 0)
         usual = not self.in_place and (is_whole or is_at_least(self.length, lanes))
-        quicker, scales = self.expression, list[Expr]()
-        if usual is not False and b.target.has_fma:
-            quicker, scales = without_division(quicker, self.fixed_from(0))
-            for scale in scales:
-                usual = suits(self._scalar(b, scale)) & usual
+        quicker = self.expression
+        if usual is not False:
+            quicker, is_suited = self.without_division(b)
+            usual = usual if is_suited is True else is_suited & usual
         # Short rows and odd scales share the one loop that serves for anything.
         for long in b.either(usual):
             row = Row(b, self, quicker if long else self.expression, observer, lanes, long)
-            is_short = not (long or scales or self.in_place or is_constant(self.length, 0))
+            may_be_long = long or quicker is not self.expression or self.in_place
+            is_short = not (may_be_long or is_constant(self.length, 0))
             row.is_partial = is_short and lanes == LANES
             self.emit_tasks(b, job, row)
         observer.publish()
+
+    def without_division(self, b: Builder) -> tuple[Expr, Vec | bool]:
+        """Return a quicker expression, and whether it gives the same results with these scales."""
+        if not b.target.has_fma:
+            return self.expression, True
+        quicker, scales = without_division(self.expression, self.fixed_from(0))
+        is_suited: Vec | bool = True
+        for scale in scales:
+            is_suited = suits(self._scalar(b, scale)) & is_suited
+        return quicker, is_suited
 
     def _scalar(self, b: Builder, expr: Expr) -> Vec:
         evaluator = Evaluator(b, expr)
