@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support.kernels import HOST, check
-from support.nets import Net, normal, step_kinds
+from support.nets import Net, normal, step_kinds, whole_range
 
 
 def shuffled(rng, net, x):
@@ -54,3 +54,23 @@ def test_constants_keep_their_places(move):
         shape = net[moved].shape[axis:]
         outputs.append(net.Add(moved, normal(rng, *shape[:1], *[1] * len(shape[1:]))))
     check(net, outputs, "matmul", on=[HOST], tolerance=1e-5)
+
+
+def test_a_last_pixel_shuffle_and_its_dequantization_are_one_step():
+    rng, net = np.random.default_rng(2), Net()
+    x = net.Transpose(
+        net.input(whole_range(rng, np.int8, 1, 3, 37, 48), "n h w"), perm=[0, 3, 1, 2]
+    )
+    y = net.DepthToSpace(
+        net.DequantizeLinear(x, np.float32(0.1), np.int8(3)), blocksize=4, mode="CRD"
+    )
+    check(net, y, "elementwise", [whole_range(rng, np.int8, 2, 1, 5, 48)])
+    assert step_kinds(net.program(y), net.feeds) == ["elementwise"]
+
+
+def test_maps_merge_across_a_transposition():
+    rng, net = np.random.default_rng(3), Net()
+    x = net.Relu(net.input(normal(rng, 20, 30), "n"))
+    y = net.Add(net.Transpose(x), normal(rng, 30, 1))
+    check(net, y, "elementwise", on=[HOST])
+    assert step_kinds(net.program(y), net.feeds) == ["elementwise"]

@@ -1,4 +1,4 @@
-"""Compute before a movement what follows it, where that can be the epilogue of a product.
+"""Compute before a movement what follows it, where that can join an earlier step.
 
 A transposed convolution or a pixel shuffle interleaves its pixels before its normalization and its
 activation, which would then take a pass over memory of their own.
@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from octavo.compiler.passes.merging import expression_of, is_product, reduces
-from octavo.compiler.rewriting import Uses, permutation_of
+from octavo.compiler.rewriting import Uses, made_by, permutation_of
 from octavo.graph.dims import Dim, Shape, Size, product, typical
 from octavo.graph.expression import operands_used
 from octavo.graph.nodes import Node, Value
@@ -22,7 +22,7 @@ _MAX_DEPTH = 12
 
 
 class _Stays(Exception):
-    """The Map cannot go back as far as a product."""
+    """The Map cannot go back as far as a product or another Map."""
 
 
 def map_before_moves(node: Node, uses: Uses) -> Value | None:
@@ -33,16 +33,20 @@ def map_before_moves(node: Node, uses: Uses) -> Value | None:
     if len(varying) != 1 or not (move := varying[0].producer) or move.op not in _MOVES:
         return None
     x, expr = varying[0], expression_of(node)
-    if reduces(expr) or x.shape != result.shape or result.dtype.itemsize > x.dtype.itemsize:
+    if reduces(expr) or x.shape != result.shape:
         return None
     position, constants = node.operands.index(x), [c for c in node.operands if c is not x]
     if len(operands_used(expr)) < len(node.operands) or 0 in x.shape:
         return None
 
+    if result.dtype.itemsize > x.dtype.itemsize:
+        is_last = uses.readers[result] == [None] and uses.is_private(x)
+        return _in_place_of_copy(node, x) if is_last else None
+
     def mapped(x: Value, constants: Sequence[Value], depth: int) -> Value:
         if x.is_constant or not (move := x.producer) or not uses.is_private(x) or not depth:
             raise _Stays
-        if _ends_product(x, uses):
+        if is_product(x) or (move.op == "octavo.Map" and not reduces(expression_of(move))):
             operands = [*constants[:position], x, *constants[position:]]
             return call(node.op, *operands, **node.attributes)
         if move.op not in _MOVES:
@@ -61,13 +65,14 @@ def map_before_moves(node: Node, uses: Uses) -> Value | None:
         return None
 
 
-def _ends_product(x: Value, uses: Uses) -> bool:
-    """Whether a value is a product's result, or will be that of its epilogue."""
-    if (node := x.producer) and node.op == "octavo.Map" and not reduces(expression_of(node)):
-        return any(
-            is_product(y) and y.shape == x.shape and uses.is_private(y) for y in node.operands
-        )
-    return is_product(x)
+def _in_place_of_copy(node: Node, x: Value) -> Value | None:
+    """Reshaping a transposed value copies it. A Map that writes an output can do that too."""
+    if not (move := made_by(x, "Reshape")) or not made_by(source := move.operands[0], "Transpose"):
+        return None
+    if any(product(c.shape) != 1 for c in node.operands if c is not x):
+        return None
+    operands = (source if c is x else reshaped(c, ()) for c in node.operands)
+    return reshaped(call(node.op, *operands, **node.attributes), x.shape)
 
 
 def _before(move: Node, constant: Value) -> Value:
