@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from octavo.graph.dims import product
+from octavo.graph.dims import ceil_div, product
 from octavo.jit.builder import Builder
 from octavo.jit.indices import min_size, offset, unravel
 from octavo.jit.memory import Pointer
@@ -174,22 +174,29 @@ class Windows:
             yield number, first + offset(unravel(number, pieces), self._steps)
 
     def _is_whole(self) -> Vec | bool:
-        axes = self._rows.axes
-        return self._is_inside(self._corner, [axis.reach for axis in axes]) if axes else True
-
-    def _is_inside(self, starts: list[Vec], lengths: list[int]) -> Vec:
-        ends = zip(starts, lengths, self._rows.axes, strict=True)
-        return reduce(operator.and_, ((x >= 0) & (x + n <= s.size) for x, n, s in ends))
+        ends = zip(self._corner, self._rows.axes, strict=True)
+        inside = [(x >= 0) & (x + axis.reach <= axis.size) for x, axis in ends]
+        return reduce(operator.and_, inside) if inside else True
 
     def _copy_padded(self, row: Pointer, padding: Vec) -> None:
-        b, axes, channels = self._b, self._rows.axes, self._rows.channels
-        kernel = [axis.kernel for axis in axes]
-        for j in b.range(math.prod(kernel)):
-            taps = unravel(j, kernel)
-            at = [x + t * s.dilation for x, t, s in zip(self._corner, taps, axes, strict=True)]
-            for real in b.either(self._is_inside(at, [1] * len(at))):
-                if real:
-                    source = self._first + offset(taps, self._steps)
-                    (row + j * channels).copy_from(source, channels)
-                else:
-                    (row + j * channels).fill(padding, channels)
+        rows = self._rows
+        row.fill(padding, rows.k)
+        ranges = []
+        for corner, axis in zip(self._corner, rows.axes, strict=True):
+            edges = (self._b.index(edge - corner).at_least(0) for edge in (0, axis.size))
+            ranges.append([min_size(ceil_div(x, axis.dilation), axis.kernel) for x in edges])
+        self._copy_taps(row, self._first, ranges)
+
+    def _copy_taps(self, row: Pointer, source: Pointer, ranges: list[list[Index]]) -> None:
+        """Copy the taps that lie in these ranges along the last axes."""
+        rows, ((first, stop), *inner) = self._rows, ranges
+        step = self._steps[-len(ranges)]
+        size = rows.channels * math.prod(x.kernel for x in rows.axes[len(rows.axes) - len(inner) :])
+        if rows.adjacent and not inner:
+            (row + first * size).copy_from(source + first * size, size * (stop - first))
+            return
+        for tap in self._b.range(first, stop):
+            if inner:
+                self._copy_taps(row + tap * size, source + tap * step, inner)
+            else:
+                (row + tap * size).copy_from(source + tap * step, size)
