@@ -102,7 +102,7 @@ def perplexity(scratch: Path) -> bool:
     results = []
     for int8_cache in (False, True):
         decoder = Decoder(scratch / "model.onnx", {"head_size": 64}, None, int8_cache=int8_cache)
-        batch, losses = decoder.join([decoder.start() for _ in passages]), []
+        batch, losses = decoder.join([decoder.start()] * len(names), [0] * len(names)), []
         for tokens, following in zip(passages.T, passages.T[1:], strict=False):
             logits = decoder.extend(batch, tokens[:, None].tolist())
             logits -= logits.max(axis=1, keepdims=True)

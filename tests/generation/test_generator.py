@@ -75,6 +75,25 @@ def test_sequences_of_a_batch_end_one_by_one(folders, kind, steps):
     assert generator.generate([]) == [] and generator.generate(PROMPTS, 0) == [""] * 4
 
 
+@pytest.mark.parametrize("int8_cache", [False, True])
+@pytest.mark.parametrize("kind", ["group query", "spelled out"])
+def test_a_batch_starts_and_shrinks_in_one_storage(folders, kind, int8_cache):
+    decoder = Decoder(folders(kind) / "model.onnx", {}, 1, int8_cache=int8_cache)
+    rng, singles = np.random.default_rng(0), [decoder.start() for _ in range(5)]
+    for single, length in zip(singles, lengths := [9, 40, 21, 12, 30], strict=True):
+        decoder.prefill(single, rng.integers(256, size=length).tolist())
+    batch, caches = decoder.join(singles, lengths, 50), []
+    for rows in (range(5), [4, 1, 2, 3], [0, 1, 3], [0, 2], [1]):
+        caches.append(batch.states[-1])
+        batch, singles = decoder.select(batch, rows), [singles[row] for row in rows]
+        for tokens in rng.integers(256, size=(2, len(rows), 1)).tolist():
+            alone = [decoder.extend(x, [new])[0] for x, new in zip(singles, tokens, strict=True)]
+            np.testing.assert_allclose(decoder.extend(batch, tokens), alone, atol=1e-4)
+    # Padding on the left has to move once the longest sequence is gone.
+    stayed = [np.shares_memory(caches[0], cache) for cache in (*caches[1:], batch.states[-1])]
+    assert stayed == [True] * 3 + [kind == "group query"] * 2
+
+
 @pytest.mark.parametrize("kind", ["group query", "windowed", "spelled out"])
 def test_an_int8_cache_gives_nearly_the_same_logits(folders, kind):
     decoder = Decoder(folders(kind) / "model.onnx", {}, 1, int8_cache=True)

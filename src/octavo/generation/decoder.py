@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -25,7 +26,7 @@ from octavo.generation.signature import State, read_signature
 from octavo.graph.model import Port
 from octavo.graph.nodes import Graph, Node, Value
 from octavo.runtime.decoding_step import DecodingStep
-from octavo.runtime.kv_cache import reserving_rows
+from octavo.runtime.kv_cache import KVCacheExecutor, reserving_rows
 from octavo.runtime.plan import ROWS_AXIS, HostStep
 from octavo.session.feeds import input_types
 from octavo.session.sources import loading, refuse_closed, release
@@ -119,12 +120,22 @@ class Decoder:
     def _resize(self, sequence: Batch, length: int, needed: int) -> None:
         """Cut a sequence's caches, or give them capacity, without a second copy of them."""
         if executor := (self._program or refuse_closed()).decoding:
-            inputs: list[Any] = [*[None] * len(self._controls), *sequence.states]
+            inputs = self._inputs(sequence)
             # Ctrl-C in the middle would leave caches that are partly gone.
             lengths, sequence.states, sequence.lengths = sequence.lengths, self._empty_states, [0]
             with reserving_rows(sequence.reserved):
                 executor.resize(inputs, length, needed)
             sequence.states, sequence.lengths = inputs[len(self._controls) :], lengths
+
+    def _inputs(self, batch: Batch) -> list[Any]:
+        return [*[None] * len(self._controls), *batch.states]
+
+    @property
+    def _executor(self) -> KVCacheExecutor | None:
+        """The latest plan's, if every state is a cache that it can keep in storage."""
+        executor = (self._program or refuse_closed()).decoding
+        holds_all = executor and len(executor.plan.caches) == len(self._states)
+        return executor if holds_all and not any(s.batch_axis for s in self._states) else None
 
     def prefill(self, sequence: Batch, tokens: Sequence[int]) -> Array:
         """Bring one sequence up to these tokens, which begin with its own. Return the logits."""
@@ -159,8 +170,7 @@ class Decoder:
         sequence is up to date only once this is closed."""
         while True:
             yield self.prefill(sequence, tokens)
-            executor = (self._program or refuse_closed()).decoding
-            if not executor or len(executor.plan.caches) < len(self._states):
+            if not (executor := self._executor):
                 continue
             # NumPy's sums may depend on the number of rows.
             if drafter and any(isinstance(step, HostStep) for step in executor.plan.steps):
@@ -241,18 +251,24 @@ class Decoder:
                 return past > 0
         return 1  # Of the logits, only the last are to be kept.
 
-    def join(self, sequences: Sequence[Batch]) -> Batch:
-        """Return a batch of single sequences, padded to the longest."""
-        if len(sequences) == 1:
-            return sequences[0]
-        lengths = [sequence.lengths[0] for sequence in sequences]
+    def join(self, singles: Iterable[Batch], lengths: list[int], reserved: int = 0) -> Batch:
+        """Return a batch of single sequences of these lengths, padded to the longest. If they are
+        made one at a time, so that each is dropped once it is copied, they take little memory."""
+        first = next(singles := iter(singles))  # Running it has shown the plan.
+        singles = chain([first], singles)
+        if executor := self._executor:
+            each, pads_left = map(self._inputs, singles), self.signature.padding == "left"
+            with reserving_rows(reserved):
+                inputs = executor.join(each, len(lengths), max(lengths), pads_left=pads_left)
+            return Batch(inputs[len(self._controls) :], lengths, reserved)
+        sequences = list(singles)
         states = []
         for number, state in enumerate(self._states):
             parts = [sequence.states[number] for sequence in sequences]
             if (axis := state.token_axis) is not None:
                 parts = [self._padded(part, axis, max(lengths)) for part in parts]
             states.append(np.concatenate(parts, axis=state.batch_axis))
-        return Batch(states, lengths)
+        return Batch(states, lengths, reserved)
 
     def _padded(self, cache: Array, axis: int, length: int) -> Array:
         widths, missing = [(0, 0)] * cache.ndim, length - cache.shape[axis]
@@ -260,9 +276,14 @@ class Decoder:
         return np.pad(cache, widths) if missing else cache
 
     def select(self, batch: Batch, rows: Sequence[int]) -> Batch:
-        """Return some of a batch's sequences, without the padding that none of them needs."""
+        """Return in place of a batch some of its sequences, without the padding that none of them
+        needs. None may move to a later row, and those that stay in theirs are seldom copied."""
         lengths = [batch.lengths[row] for row in rows]
         longest = max(lengths)
+        starts_alike = self.signature.padding == "right" or longest == max(batch.lengths)
+        inputs, executor = self._inputs(batch), self._executor
+        if starts_alike and executor and executor.select(inputs, rows, longest):
+            return Batch(inputs[len(self._controls) :], lengths, batch.reserved)
         kept = slice(longest) if self.signature.padding == "right" else slice(-longest, None)
         states = [
             x[_window(state, kept)].take(rows, axis=state.batch_axis)

@@ -263,18 +263,20 @@ class TextGenerator:
         if len(group) == 1:
             yield from ((group[0], piece) for piece in self._decode_alone(group[0]))
             return
-        singles = []
-        for sequence in group:
+        lengths, pieces = [len(sequence.tokens) for sequence in group], []
+
+        def read(sequence: _Sequence) -> Batch:
             single = self._cached_start(sequence, len(sequence.tokens))
             logits = self._decoder.prefill(single, sequence.tokens)
             self._latest.append((list(sequence.tokens), replace(single, is_shared=True)))
-            yield sequence, sequence.advance(logits)
-            singles.append(single)
-        batch = self._decoder.join(singles)
-        batch.reserved = max(sequence.reserved for sequence in group)
-        del singles, single
+            pieces.append(sequence.advance(logits))
+            return single
+
+        batch = self._decoder.join(map(read, group), lengths, max(x.reserved for x in group))
+        yield from zip(group, pieces, strict=True)
         while rows := [row for row, sequence in enumerate(group) if not sequence.is_finished]:
-            if len(rows) < len(group):
+            if (count := len(rows)) < len(group):  # The last ones take the places that are free.
+                rows = [rows.pop() if group[row].is_finished else row for row in range(count)]
                 batch, group = self._decoder.select(batch, rows), [group[row] for row in rows]
             logits = self._decoder.extend(batch, [sequence.tokens[-1:] for sequence in group])
             for sequence, row_logits in zip(group, logits, strict=True):

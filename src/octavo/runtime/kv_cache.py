@@ -12,9 +12,10 @@ from __future__ import annotations
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from itertools import accumulate
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -77,6 +78,30 @@ class _Storage:
             discard(source)
         return larger
 
+    def place(self, sequence: int, caches: Sequence[Array], rows: int, *, pads_left: bool) -> None:
+        """Write a single sequence's caches, with zeros up to `rows`, as a run would leave them."""
+        length = caches[0].shape[ROWS_AXIS]
+        start = rows - length if pads_left else 0
+        for (source,), storage in zip(caches, self.arrays, strict=True):
+            target = storage[sequence]
+            target[:, :start] = target[:, start + length : rows] = 0
+            target[:, start : start + length] = source
+            if (records := target[:, -RECORD_ROWS:].view(np.uint8)).shape[-1] >= 4:
+                records[..., :4].view(np.int32)[:] = start + length
+
+    def keep(self, sequences: Sequence[int], rows: int) -> None:
+        """Keep only these sequences, in this order. None may move to a later place."""
+        count = len(sequences)
+        moves = [(source, target) for target, source in enumerate(sequences) if source != target]
+        assert all(source > target for source, target in moves)
+        for storage in self.arrays:
+            for source, target in moves:
+                for part in (slice(rows), slice(-RECORD_ROWS, None)):
+                    storage[target, :, part] = storage[source, :, part]
+        self.arrays = [storage[:count] for storage in self.arrays]
+        self._read_only = [stack[:, :count] for stack in self._read_only]
+        self._stacks = [(stack.shape, stack.dtype) for stack in self._read_only]
+
 
 class _Returned(NamedTuple):
     """Lasts as long as the first cache of a run does. Ordinary arrays have no storage or
@@ -106,7 +131,7 @@ class KVCacheExecutor(Executor):
         self._stacks = [[present for _, present in pairs] for pairs in by_type.values()]
         pasts, presents = zip(*(pair for pairs in by_type.values() for pair in pairs), strict=True)
         self._first_past, self._first_present = pasts[0], presents[0]
-        self._later_caches = picker(pasts[1:])
+        self._caches, self._later_caches = picker(pasts), picker(pasts[1:])
         self._inputs = _Ends(pasts, len(plan.inputs))
         self._outputs = _Ends(presents, len(plan.outputs))
 
@@ -168,6 +193,35 @@ class KVCacheExecutor(Executor):
         fits = storage.holds(needed)
         if (rows < first.shape[ROWS_AXIS] or not fits) and self._claim(inputs, earlier):
             self._replace_caches(inputs, storage if fits else storage.moved(rows, needed), rows)
+
+    def join(
+        self, sequences: Iterable[list[Any]], count: int, rows: int, *, pads_left: bool
+    ) -> list[Any]:
+        """Given the inputs of `count` single sequences, one at a time, return the last one's with
+        the caches of them all, padded to `rows`."""
+        storage = None
+        for number, inputs in zip(range(count), sequences, strict=True):
+            caches = self._caches(inputs)
+            storage = storage or _Storage(self._batch_stacks(caches, count), rows)
+            storage.place(number, caches, rows, pads_left=pads_left)
+        assert storage
+        self._replace_caches(inputs, storage, rows)
+        return inputs
+
+    def _batch_stacks(self, caches: Sequence[Array], count: int) -> list[Output]:
+        sizes = [*map(len, self._stacks)]
+        firsts = (caches[first] for first in accumulate(sizes[:-1], initial=0))
+        return [((n, count, *x.shape[1:]), x.dtype) for n, x in zip(sizes, firsts, strict=True)]
+
+    def select(self, inputs: list[Any], sequences: Sequence[int], rows: int) -> bool:
+        """If the caches among `inputs` are in storage, replace them by the first `rows` of some of
+        their sequences, and return True. Like `resize`, this spoils all earlier views."""
+        earlier = self._returned.get(id(inputs[self._first_past]))
+        if not (earlier and earlier.storage and self._claim(inputs, earlier)):
+            return False
+        earlier.storage.keep(sequences, rows)
+        self._replace_caches(inputs, earlier.storage, rows)
+        return True
 
     def _replace_caches(self, inputs: list[Any], storage: _Storage, rows: int) -> None:
         views = storage.views(rows)
