@@ -77,6 +77,12 @@ class Job:
             self.scratch[name] = Pointer.at(scratch, dtype)
             scratch = scratch + _padded(dtype, count)
 
+    def with_regions(self, regions: Regions) -> Job:
+        """Return the same job, with its scratch memory divided anew."""
+        job = Job(self._b, regions)
+        job.following = self.following
+        return job
+
     def tasks(self) -> Iterator[Vec]:
         """Loop over the tasks that this thread gets."""
         task = self._b.variable(self._first)

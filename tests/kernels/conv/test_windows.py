@@ -131,7 +131,7 @@ def test_a_common_layer_at_the_ends_of_its_range(channels, zero_point):
     net, x, more = images(lambda *s: whole_range(rng, U8, *s), channels, 2)
     w = whole_range(rng, I8, 70, channels, 3, 3)
     w[0], w[1], w[2, :, ::2, ::2], w[2, :, 1], w[2, :, :, 1] = -128, 127, 127, -128, -128
-    board = np.indices((1, channels, 9, 10))[2:].sum(0) % 2 * 255
+    board = np.indices((1, channels, 18, 19))[2:].sum(0) % 2 * 255
     more += [[np.broadcast_to(fill, board.shape).astype(U8)] for fill in (0, 255, board)]
     more += [[rng.normal(zero_point, 9, (2, channels, 15, 14)).clip(0, 255).astype(U8)]]
     check(net, net.ConvInteger(x, w, U8(zero_point), pads=[1] * 4), "conv", *more)
@@ -148,7 +148,7 @@ def test_winograd_with_one_group_of_patches_and_with_several(channels, columns):
 @pytest.mark.parametrize(("channels", "size"), [(114, 128), (115, 128), (17, 227), (17, 228)])
 def test_on_each_side_of_what_winograd_can_hold(channels, size):
     """Its sums must stay below 2**25, and its transformed weights within 16 bits."""
-    net, full = Net(), np.full((1, channels, 11, 15), 255, U8)
+    net, full = Net(), np.full((1, channels, 19, 23), 255, U8)
     w = np.stack([np.full((channels, 3, 3), fill, U8) for fill in (size, 0)])
     y = net.ConvInteger(net.input(full), w, net.input(U8(0)), U8([0, size]), pads=[2, 0, 1, 1])
     check(net, y, "conv", [0 * full, np.array(255, U8)], on=["avx2", "avx512vnni"])

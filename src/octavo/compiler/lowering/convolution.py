@@ -54,7 +54,7 @@ def convolution(schedule: Schedule, chains: Sequence[Chain]) -> None:
         return
     draft = _gemm_operands(schedule, node, window, source).draft(chain, whole_tail(schedule, chain))
     # Images have many rows, so code for fewer heights of tile costs them little.
-    kernel = as_winograd(schedule, draft) or as_gemm(schedule, [draft], coarse=True)
+    kernel = as_winograd(schedule, draft, partial(as_gemm, schedule, [draft], coarse=True))
     add_step(schedule, kernel, "conv", [draft])
 
 

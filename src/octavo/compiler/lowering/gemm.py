@@ -18,11 +18,12 @@ from octavo.compiler.lowering.schedule import NoKernel, Schedule
 from octavo.dtypes.elements import name_of
 from octavo.graph.dims import Dim, Index, product, typical
 from octavo.graph.nodes import Node
+from octavo.jit.indices import min_size
 from octavo.jit.values import F32
 from octavo.kernels.access import Access
+from octavo.kernels.either import Either
 from octavo.kernels.gemm.driver import Gemm, Section
 from octavo.kernels.gemm.epilogue import Epilogue
-from octavo.kernels.gemm.gemv import GemmOrGemv
 from octavo.kernels.gemm.im2col import Im2col, WindowAxis
 from octavo.kernels.gemm.microkernel import Operands, Problem, Tile
 from octavo.kernels.gemm.microkernels import choose_microkernel
@@ -200,7 +201,7 @@ def _add_products(schedule: Schedule, drafts: Sequence[Draft]) -> None:
     if tile and is_wide and (m == 1 or (schedule.caches and isinstance(m, Dim))):
         one_row = replace(first.source, shape=(1,) * len(first.source.shape))
         gemv = Gemm.of(schedule.target, first.batch, one_row, tile, sections)
-        kernel = gemv if m == 1 else GemmOrGemv(m, kernel, gemv)
+        kernel = gemv if m == 1 else Either(min_size(1, m) - min_size(1, m // 2), gemv, kernel)
     add_step(schedule, kernel, "matmul", drafts)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from octavo.compiler.filters import centred
 from octavo.compiler.lowering.gemm import Draft
 from octavo.compiler.lowering.schedule import Schedule
 from octavo.graph.dims import Index, ceil_div, product, round_up, typical
+from octavo.jit.indices import min_size
 from octavo.jit.targets.target import Target
 from octavo.jit.values import LANES
 from octavo.kernels.access import Access
@@ -24,10 +25,12 @@ from octavo.kernels.conv.winograd_i16 import (
     Image,
     Winograd,
 )
+from octavo.kernels.either import Either
 from octavo.kernels.gemm.im2col import WindowAxis
 from octavo.ops.core.build import as_value, call
 from octavo.ops.onnx.tensor.movement import reshaped
 from octavo.runtime.kernel import Kernel
+from octavo.runtime.plan import THREADS
 from octavo.runtime.staging import always_at_run_time, at_run_time, multiple_at_run_time
 
 # Transformed filters are eight times as large. Past this many, they save little time for the
@@ -36,6 +39,8 @@ _MAX_FILTERS = 256 * 256
 # Reading them takes as long as the products unless an image has a pixel for every so many.
 _FILTERS_PER_PIXEL = 128
 _MIN_CHANNELS, _MIN_PIXELS = 8, 100
+# A thread has to multiply this many patches by a tile of them to repay reading it.
+_MIN_SHARE, _MIN_SHARE_WITH_DOT = 8, 20
 # Likewise for floats, whose code has a line for each term.
 _MAX_FLOATS, _MAX_TERMS, _MIN_PATCHES = 2**21, 64, 32
 # Transforming a value takes as long as this many multiply-adds.
@@ -43,11 +48,16 @@ _TRANSFORM_COST = 6
 _BOTH_WAYS = np.kron(FILTER_TRANSFORM, FILTER_TRANSFORM).astype(np.float32)
 
 
-def as_winograd(schedule: Schedule, direct: Draft) -> Kernel | None:
-    """Return a kernel that is quicker than a GEMM, if there is one."""
+def as_winograd(schedule: Schedule, direct: Draft, as_gemm: Callable[[], Kernel]) -> Kernel:
+    """Return a kernel that is quicker than the GEMM if there is one, and otherwise that."""
     if direct.batch != (1,):
-        return None
-    return (_float if direct.chain.anchor.op == "Conv" else _integer)(schedule, direct)
+        return as_gemm()
+    if direct.chain.anchor.op == "Conv":
+        return _float(schedule, direct) or as_gemm()
+    if not (kernel := _integer(schedule, direct)):
+        return as_gemm()
+    share = _MIN_SHARE_WITH_DOT if schedule.target.has_dot else _MIN_SHARE
+    return Either(min_size(1, kernel.patch_tiles() // (share * THREADS)), kernel, as_gemm())
 
 
 def _float(schedule: Schedule, direct: Draft) -> FloatWinograd | None:

@@ -108,6 +108,10 @@ class Winograd(Kernel):
         sizes = tile.vectors, max_patches, always_at_run_time(blocks)
         return cls(image, tile.shared_n(columns), weights, at_run_time(epilogue), *sizes)
 
+    def patch_tiles(self) -> Index:
+        """How many times a patch is multiplied by a tile of columns."""
+        return product(_grid(self.image.shape)) * ceil_div(self.columns, self.vectors * LANES)
+
     def tasks(self) -> Index:
         return self.blocks * ceil_div(self.columns, self.vectors * LANES)
 
