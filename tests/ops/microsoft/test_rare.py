@@ -82,6 +82,8 @@ def test_dynamic_time_warping(shape):
         {"tokenexp": r"\b\w\w+\b"},
         {"tokenexp": r"[\p{L}\d]+"},
         {"tokenexp": r"\S+"},
+        {"tokenexp": "[a-z ]+"},
+        {"tokenexp": "[a-zA-Z0-9_]+"},
         {"tokenexp": r"\w\w+"},
         {"tokenexp": r"\w+", "mincharnum": 3},
         {"separators": [" ", "ab"], "mincharnum": 2},

@@ -1,7 +1,7 @@
 """The tokenizer and the hash that scikit-learn's text vectorizers are exported with."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 from operator import methodcaller
 from typing import Any
 
@@ -52,13 +52,30 @@ def _splitter(separator: str) -> Callable[[str], Iterable[str]]:
     return partial(_split, compile_re2(separator, longest=True))
 
 
+@lru_cache(maxsize=64)
+def _run_finder(tokenexp: str) -> Callable[[str], list[str]]:
+    """For a run of one class, it is quicker to blank out ASCII's other characters, and split."""
+    pattern = compile_re2(tokenexp)
+    members = {code for code in range(128) if pattern.fullmatch(chr(code))}
+    if not members or any(chr(code).isspace() for code in members):
+        return pattern.findall
+    blanking = bytes(code if code in members else ord(" ") for code in range(256))
+
+    def find(text: str) -> list[str]:
+        if text.isascii():
+            return text.encode().translate(blanking).decode().split()
+        return pattern.findall(text)
+
+    return find
+
+
 def _tokenizer(
     separators: Sequence[str], tokenexp: str, shortest: int
 ) -> Callable[[str], list[str]]:
     if tokenexp == "." or list(separators) == [""]:
         return list
     if is_run(tokenexp) and shortest == 1:
-        return compile_re2(tokenexp).findall
+        return _run_finder(tokenexp)
     if tokenexp:
         pattern = compile_re2(tokenexp, longest=True)
         return lambda text: [text[start:end] for start, end in _spans(pattern, text, shortest)]
