@@ -57,3 +57,31 @@ def test_a_finite_result_is_the_graphs_whatever_it_discards(fill, guarded):
         is_finite = np.isfinite(want)
         assert is_finite[3].any()
         np.testing.assert_allclose(got[is_finite], want[is_finite], 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize("softmax_by_head", [False, True])
+def test_heads_that_bmm_merges_with_the_batch(softmax_by_head):
+    """As BART and BLOOM are exported: one mask is added with four axes, and one with three."""
+    rng, net = np.random.default_rng(2), Net()
+
+    def draw(batch, length):
+        tokens = [normal(rng, batch, length, 3, 8) for _ in range(3)]
+        return [*tokens, (rng.random((batch, 1, length, length)) < 0.3) * LOWEST]
+
+    *tokens, mask = map(net.input, draw(2, 7), ["b t"] * 3 + ["b _ t t"])
+    batch, length = (net.Shape(mask, start=i, end=i + 1) for i in (0, 2))
+    merged = net.Mul(batch, [3])
+
+    def shaped(x, *sizes):
+        return net.Reshape(x, net.Concat(*sizes, axis=0))
+
+    q, k, v = (shaped(net.Transpose(x, perm=[0, 2, 1, 3]), merged, length, [8]) for x in tokens)
+    slopes = net.Transpose(net.ReduceMax(k, [2]), perm=[0, 2, 1])
+    scores = net.Add(net.MatMul(q, net.Transpose(k, perm=[0, 2, 1])), slopes)
+    scores = net.Add(shaped(scores, batch, [3], length, length), mask)
+    if softmax_by_head:
+        weights = shaped(net.Softmax(scores), merged, length, length)
+    else:
+        weights = net.Softmax(shaped(scores, merged, length, length))
+    y = shaped(net.MatMul(weights, v), batch, [3], length, [8])
+    check(net, y, "attention", draw(1, 1), draw(3, 20), on=[HOST], tolerance=2e-5)

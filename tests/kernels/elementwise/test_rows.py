@@ -68,3 +68,10 @@ def test_short_rows_go_together_and_stay_apart(length):
     outputs = [net.Softmax(net.Add(x, normal(rng, length))), net.ReduceSumSquare(x, np.array([2]))]
     more = ([normal(rng, *rows, length)] for rows in ((1, 1), (1, 3), (5, 101), (0, 2)))
     check(net, outputs, "rows", *more, tolerance=2e-6)
+
+
+def test_rows_that_are_wanted_transposed_are_copied_afterwards():
+    rng, net = np.random.default_rng(0), Net()
+    y = net.Transpose(net.Softmax(net.input(normal(rng, 37, 40), "n")))
+    check(net, y, "rows", on=[HOST], tolerance=1e-5)
+    assert [step.kind for step in net.steps(y)] == ["rows", "copy"]

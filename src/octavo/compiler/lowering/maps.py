@@ -52,6 +52,7 @@ def lower_map(schedule: Schedule, chains: Sequence[Chain]) -> None:
     largest = max(views, key=_bytes_read, default=unused)
     outputs = [schedule.allocate(v, largest.order() if views else None) for v in node.outputs]
     if any(map(reduces, expressions)):
+        outputs = [_stored_as_vectors(output, largest) for output in outputs]
         schedule.add(
             _rows(schedule.target, node, views, outputs, observed), "rows", *outputs, name=node.name
         )
@@ -63,6 +64,15 @@ def lower_map(schedule: Schedule, chains: Sequence[Chain]) -> None:
     schedule.place_results(chain, outputs[0], observed)
     for result, output in zip(node.outputs[1:], outputs[1:], strict=True):
         schedule.place(result, output)
+
+
+def _stored_as_vectors(wanted: View, rows: View) -> View:
+    """Rows are not transposed in registers, so a copy does that quicker than their own stores."""
+    innermost = rows.order()[-1]
+    if wanted.shape != rows.shape or wanted.is_unit(innermost) or not rows.is_unit(innermost):
+        return wanted
+    is_long = typical(rows.shape[innermost]) >= LANES
+    return View.dense(wanted.dtype, wanted.shape, rows.order()) if is_long else wanted
 
 
 def _bytes_read(view: View) -> int:

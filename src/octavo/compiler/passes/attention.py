@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from octavo.compiler.rewriting import Uses, before_round_trip, made_by
-from octavo.graph.dims import product
+from octavo.graph.dims import Shape, product
 from octavo.graph.expression import operand, where
 from octavo.graph.nodes import Node, Value
 from octavo.ops.core.build import call, compute, op
@@ -47,19 +47,24 @@ def fuse_attention(node: Node, uses: Uses) -> Value | None:
 
 def _spelled_out(node: Node, uses: Uses) -> Value | None:
     weights, v = node.operands
+    heads = _merged_heads(v) if weights.shape[:-2] == v.shape[:-2] else None
     unguarded = without_nan_guard(weights)
-    softmax = made_by(before_round_trip(unguarded, uses), "Softmax")
-    if not softmax or not uses.is_private(weights) or weights.ndim not in (3, 4):
+    normalized = before_round_trip(unguarded, uses)
+    normalized = _before_regrouping(normalized, heads) or normalized
+    softmax = made_by(normalized, "Softmax")
+    if not softmax or weights.ndim not in (3, 4) or not uses.is_private(weights):
         return None
-    if softmax.attributes["axis"] % weights.ndim != weights.ndim - 1:
+    if softmax.attributes["axis"] % normalized.ndim != normalized.ndim - 1:
         return None
-    if not (scores := scores_of(softmax.operands[0], uses)):
+    if normalized.ndim != weights.ndim and not uses.is_private(normalized):
+        return None
+    if not (scores := scores_of(softmax.operands[0], uses, heads)):
         return None
     (q, q_factor), (kt, k_factor) = map(_unscaled, scores.products.operands)
     k, k_inner = _unscaled(transposed(kt))
     if not q.ndim == k.ndim == v.ndim == weights.ndim or q.shape[:-2] != node.outputs[0].shape[:-2]:
         return None
-    q, k, v = (x if x.ndim == 4 else reshaped(x, (1, *x.shape)) for x in (q, k, v))
+    q, k, v = (_by_head(x, heads) for x in (q, k, v))
     if (shared := (_unrepeated(k), _unrepeated(v)))[0].shape[1] == shared[1].shape[1]:
         k, v = shared
     if k.shape[1] != v.shape[1] or k.shape[1] == 0 or q.shape[1] % k.shape[1] != 0:
@@ -75,6 +80,34 @@ def _spelled_out(node: Node, uses: Uses) -> Value | None:
         zero_nan_rows=int(unguarded is not weights),
     )
     return reshaped(_with_narrow_cache(result.producer) or result, node.outputs[0].shape)
+
+
+def _merged_heads(v: Value) -> Shape | None:
+    """Return the batch and the heads, if they were made one axis for PyTorch's `bmm`."""
+    if v.ndim == 3 and (move := made_by(v, "Reshape")):
+        source = move.operands[0].shape
+        if source[2:] == v.shape[1:] and product(source[:2]) == v.shape[0]:
+            return source[:2]
+    return None
+
+
+def _before_regrouping(x: Value, heads: Shape | None) -> Value | None:
+    """Look through a Reshape that only parts the batch from the heads, or merges them."""
+    if heads and (move := made_by(x, "Reshape")):
+        shapes = [(*leading, *x.shape[-2:]) for leading in (heads, (product(heads),))]
+        if x.shape in shapes and move.operands[0].shape in shapes:
+            return move.operands[0]
+    return None
+
+
+def _by_head(x: Value, heads: Shape | None) -> Value:
+    """Give four axes to an operand that has three."""
+    if x.ndim != 3:
+        return x
+    if not heads or x.shape[0] != product(heads):
+        return reshaped(x, (1, *x.shape))
+    source = _before_regrouping(x, heads)
+    return source if source and source.ndim == 4 else reshaped(x, (*heads, *x.shape[1:]))
 
 
 def _with_narrow_cache(attention: Node) -> Value | None:
@@ -111,26 +144,34 @@ def _is_per_row(scales: Value) -> bool:
     return scales.shape[3:] == (1,)
 
 
-def scores_of(x: Value, uses: Uses) -> _Scores | None:
+def scores_of(x: Value, uses: Uses, heads: Shape | None = None) -> _Scores | None:
+    """With `heads`, scores may have those as one axis or as two, and masks have them as two."""
     if not uses.is_private(x) or x.is_constant:
         return None
     if products := made_by(x, "MatMul"):
         return _Scores(products)
+    if regrouped := _before_regrouping(x, heads):
+        return scores_of(regrouped, uses, heads)
+
+    def mask_of(value: Value) -> Value:
+        return _by_head(value, heads) if heads and x.ndim == 3 else value
+
     inner, factor = _unscaled(x)
-    if inner is not x and (found := scores_of(inner, uses)):
+    if inner is not x and (found := scores_of(inner, uses, heads)):
         scaled = found.bias and op.Mul(found.bias, np.float32(factor))
         return found._replace(scale=found.scale * factor, bias=scaled)
     if add := made_by(x, "Add"):
         for scores, bias in (add.operands, add.operands[::-1]):
-            if scores.shape == x.shape and (found := scores_of(scores, uses)):
+            if scores.shape == x.shape and (found := scores_of(scores, uses, heads)):
+                bias = mask_of(bias)
                 return found._replace(bias=op.Add(found.bias, bias) if found.bias else bias)
     if choice := made_by(x, "Where"):
         mask, *sides = choice.operands
         for marks_kept, (scores, fill) in ((True, sides), (False, sides[::-1])):
-            if scores.shape == x.shape and (found := scores_of(scores, uses)):
+            if scores.shape == x.shape and (found := scores_of(scores, uses, heads)):
                 # The fill replaces the product, whatever that holds, and any earlier bias.
-                keep = mask if marks_kept else op.Not(mask)
-                bias = compute(where, keep, found.bias or np.float32(0), fill)
+                keep = mask_of(mask) if marks_kept else op.Not(mask_of(mask))
+                bias = compute(where, keep, found.bias or np.float32(0), mask_of(fill))
                 keep = op.And(found.keep, keep) if found.keep else keep
                 return found._replace(bias=bias, keep=keep)
     return None

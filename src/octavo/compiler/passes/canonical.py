@@ -8,7 +8,7 @@ import numpy as np
 
 from octavo.compiler.fusion import has_trait
 from octavo.compiler.passes.merging import expression_of, reduces, widens
-from octavo.compiler.rewriting import Uses, made_by
+from octavo.compiler.rewriting import Uses, before_round_trip, made_by
 from octavo.dtypes.elements import is_float, name_of
 from octavo.graph import expression
 from octavo.graph.dims import product
@@ -33,13 +33,14 @@ _WIDENED = Trait.MATRIX_PRODUCT | Trait.CONVOLUTION | Trait.POOL | Trait.ATTENTI
 _ALSO_WIDENED = ("RoiAlign", "CumSum", "CumProd", "LinearAttention")
 
 
-def canonicalize(node: Node, _: Uses) -> Sequence[Value] | Value | None:
+def canonicalize(node: Node, uses: Uses) -> Sequence[Value] | Value | None:
     if lookup(node.op).form in ("elementwise", "composite"):
         return expand(node)
     if node.op == "octavo.Map":
         return _simplified(node)
     if has_trait(node, Trait.PERMUTATION):
-        return _moved_while_narrow(node)
+        unmoved = before_round_trip(node.outputs[0], uses)
+        return _moved_while_narrow(node) if unmoved is node.outputs[0] else unmoved
     if node.op in _ROW_REDUCTIONS:
         return _as_rows(node)
     is_widened = has_trait(node, _WIDENED) or node.op in _ALSO_WIDENED
