@@ -10,10 +10,12 @@ from octavo.ops.core.table import Trait, lookup
 
 
 class Chain(NamedTuple):
-    """A node, the Map that is its epilogue, and the node that observes the result's range."""
+    """A node, the Map that is its epilogue, the LookUp that the epilogue's bytes go through, and
+    the node that observes the result's range."""
 
     anchor: Node
     epilogue: Node | None = None
+    table: Node | None = None
     observer: Node | None = None
 
     @property
@@ -22,7 +24,7 @@ class Chain(NamedTuple):
 
     @property
     def result(self) -> Value:
-        return (self.epilogue or self.anchor).outputs[0]
+        return (self.table or self.epilogue or self.anchor).outputs[0]
 
 
 class Fusion(Node):

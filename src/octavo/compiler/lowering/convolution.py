@@ -27,7 +27,7 @@ from octavo.kernels.access import Access
 from octavo.kernels.conv.depthwise import CHANNELS, Depthwise, fits_float32
 from octavo.kernels.conv.depthwise_i8 import DotDepthwise
 from octavo.kernels.conv.pooling import Pool, pool_lanes
-from octavo.kernels.gemm.epilogue import Epilogue, span_widths
+from octavo.kernels.gemm.epilogue import span_widths
 from octavo.kernels.gemm.im2col import WindowAxis
 from octavo.ops.core.build import call
 from octavo.ops.core.shorthand import transpose
@@ -223,7 +223,7 @@ def _add_windows(
         shape=(*at_run_time((images, rows, columns)), multiple_at_run_time(channels, unit)),
         source=at_run_time(read),
         axes=(down, across),
-        epilogue=at_run_time(Epilogue(expression, tuple(operands), stored, tail.observed_range)),
+        epilogue=at_run_time(tail._replace(expression=expression).epilogue(operands, stored)),
         **fields,
     )
     if isinstance(kernel, Depthwise):

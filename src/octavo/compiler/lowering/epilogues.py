@@ -2,28 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from octavo.compiler.fusion import Chain
 from octavo.compiler.lowering import maps
+from octavo.compiler.lowering.indexing import look_up
 from octavo.compiler.lowering.schedule import Schedule
 from octavo.compiler.passes.merging import expression_of
 from octavo.graph.dims import product
 from octavo.graph.expression import Expr, evaluate, operand, with_operands
 from octavo.graph.nodes import Value
+from octavo.kernels.access import Access
 from octavo.kernels.elementwise.reciprocals import suits, without_division
+from octavo.kernels.gemm.epilogue import Epilogue
 from octavo.runtime.buffers import Address, View
 
 
 class Tail(NamedTuple):
     """What a kernel does with its accumulators: it stores `result`, which is an expression of them
-    and of `inputs`, and may observe its range."""
+    and of `inputs`, or that expression's entry in a `table`, and may observe its range."""
 
     expression: Expr
     inputs: Sequence[View]
     result: Value
     observed_range: Address | None
+    table: Address | None = None
+
+    def epilogue(self, inputs: Iterable[Access], output: Access) -> Epilogue:
+        """`inputs` and `output` are in the kernel's axes."""
+        return Epilogue(self.expression, tuple(inputs), output, self.observed_range, self.table)
 
 
 def whole_tail(schedule: Schedule, chain: Chain, unplaced: Mapping[Value, View] = {}) -> Tail:
@@ -37,7 +45,8 @@ def whole_tail(schedule: Schedule, chain: Chain, unplaced: Mapping[Value, View] 
     (expression,) = with_operands([expression_of(chain.epilogue)], renumbered)
     expression = _without_constant_divisors(schedule, expression, order)
     views = (unplaced.get(value) or schedule.view(value) for value in order[1:])
-    return Tail(expression, [view.broadcast_to(result.shape) for view in views], result, observed)
+    table = schedule.view(chain.table.operands[1]).as_bits().address if chain.table else None
+    return Tail(expression, [x.broadcast_to(result.shape) for x in views], result, observed, table)
 
 
 def _without_constant_divisors(
@@ -66,3 +75,5 @@ def complete(schedule: Schedule, chain: Chain, tail: Tail, output: View) -> None
         assert chain.epilogue
         schedule.place(tail.result, output)
         maps.lower_map(schedule, [Chain(chain.epilogue, observer=chain.observer)])
+        if chain.table:
+            look_up(schedule, chain.table)

@@ -23,7 +23,6 @@ from octavo.jit.values import F32
 from octavo.kernels.access import Access
 from octavo.kernels.either import Either
 from octavo.kernels.gemm.driver import Gemm, Section
-from octavo.kernels.gemm.epilogue import Epilogue
 from octavo.kernels.gemm.im2col import Im2col, WindowAxis
 from octavo.kernels.gemm.microkernel import Operands, Problem, Tile
 from octavo.kernels.gemm.microkernels import choose_microkernel
@@ -100,8 +99,7 @@ class GemmOperands:
         weights, weight_zero_points = self.weights.packed(self.schedule, kind, split)
         zero_point = activation_zero_point(chain.anchor, self.zero_points, split)
         microkernel = kind.of(problem, Operands(weights, zero_point, weight_zero_points))
-        inputs = tuple(by_rows(view, split) for view in operands)
-        epilogue = Epilogue(tail.expression, inputs, by_rows(stored, split), tail.observed_range)
+        epilogue = tail.epilogue((by_rows(x, split) for x in operands), by_rows(stored, split))
         tile, section = kind.tile(self.schedule.target, n), Section(n, microkernel, epilogue)
         return Draft(chain, tail, output, problem, tuple(positions[:split]), source, tile, section)
 

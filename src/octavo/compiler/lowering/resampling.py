@@ -14,7 +14,6 @@ from octavo.graph.nodes import Value
 from octavo.jit.values import F32, LANES
 from octavo.kernels.access import Access
 from octavo.kernels.conv.resampling import Resample, Taps
-from octavo.kernels.gemm.epilogue import Epilogue
 from octavo.runtime.buffers import View
 from octavo.runtime.staging import multiple_at_run_time
 
@@ -50,7 +49,7 @@ def resample(schedule: Schedule, chains: Sequence[Chain]) -> None:
         zero_point=schedule.view(zero_point).address if zero_point else None,
         down=taps(node.operands[1], node.operands[2], height),
         across=taps(node.operands[3], node.operands[4], width),
-        epilogue=Epilogue(tail.expression, tuple(operands), stored, tail.observed_range),
+        epilogue=tail.epilogue(operands, stored),
     )
     schedule.add(kernel, "pool", output, arithmetic=name_of(x.dtype))
     complete(schedule, chain, tail, output)

@@ -18,6 +18,7 @@ from octavo.compiler.passes.kernel_fusion import (
     fuse_epilogues,
     fuse_horizontally,
     fuse_range_observers,
+    fuse_tables,
 )
 from octavo.compiler.passes.late_reshapes import LateReshapes
 from octavo.compiler.passes.merging import merge_maps
@@ -83,6 +84,7 @@ def optimize(graph: Graph, target: Target) -> dict[str, str]:
         merge_maps(graph, target)
     join_row_maps(graph, target)
     fuse_epilogues(graph, target)
+    fuse_tables(graph, target)
     fuse_range_observers(graph)
     fuse_horizontally(graph)
     return products.reasons

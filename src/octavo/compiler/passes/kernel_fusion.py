@@ -34,6 +34,21 @@ def fuse_epilogues(graph: Graph, target: Target) -> None:
                     break
 
 
+def fuse_tables(graph: Graph, target: Target) -> None:
+    """A product's epilogue looks its bytes up as it stores them, if nothing else reads them. With
+    few registers, a step of its own is quicker."""
+    if target.registers < 32:
+        return
+    nodes = graph.nodes()
+    uses = Uses(graph, nodes)
+    for node in (node for node in nodes if node.op == "octavo.LookUp"):
+        value = node.operands[0]
+        if isinstance(value.producer, Fusion) and uses.is_private(value):
+            (chain,) = value.producer.chains
+            if has_trait(chain.anchor, Trait.MATRIX_PRODUCT | Trait.CONVOLUTION):
+                Fusion([chain._replace(table=node)])
+
+
 def fuse_range_observers(graph: Graph) -> None:
     """The kernel that writes a value also finds its range, for dynamic quantization."""
     for node in graph.nodes():

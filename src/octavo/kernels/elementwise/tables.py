@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from octavo.graph.dims import ceil_div
 from octavo.jit.builder import Builder
 from octavo.jit.indices import min_size
+from octavo.jit.memory import Pointer
 from octavo.jit.values import I8, U8, U16, Index, Vec, join
 from octavo.kernels.access import Access
 from octavo.kernels.elementwise.pointwise import TASK_ELEMENTS
@@ -32,49 +33,71 @@ class LookUp(Kernel):
         return self.length // 4
 
     def emit(self, b: Builder, job: Job) -> None:
-        shuffle, permute = b.target.byte_shuffle(), b.target.word_permutation()
         for task in job.tasks():
             first: Index = task * _PIECE
             stop = min_size(first + _PIECE, self.length)
-            if shuffle:
-                whole = stop - stop % _WIDTH
-                look_up = self._by_words(permute) if permute else self._by_shuffles(shuffle)
-                for i in b.range(first, whole, _WIDTH):
-                    self.output.at(i).store(look_up(self.source.at(i).load(_WIDTH)))
-                first = whole
-            for i in b.range(first, stop):
-                self.output.at(i)[0] = self.table.at()[self.source.at(i)[0]]
+            whole, look_up = stop - stop % _WIDTH, table_reader(self.table.at())
+            for i in b.range(first, whole, _WIDTH):
+                self.output.at(i).store(look_up(self.source.at(i).load(_WIDTH)))
+            _one_by_one(self.table.at(), self.source.at(whole), self.output.at(whole), stop - whole)
 
-    def _by_words(self, permute: Callable[[Vec, Vec, Vec], Vec]) -> Callable[[Vec], Vec]:
-        """Each word of this form of the table has an entry, and above it the entry 128 further."""
-        low, high = (self.table.at(start).load(128).cast(U16) for start in (0, 128))
-        words = low | high << 8
-        quarters = [words[i : i + 32] for i in range(0, 128, 32)]
 
-        def pick(index: Vec) -> Vec:
-            first, second = (permute(quarters[i], index, quarters[i + 1]) for i in (0, 2))
-            return (index & 64).differs(0).select(second, first)
+def table_reader(table: Pointer) -> Callable[[Vec], Vec]:
+    """Return a function that looks up a vector of uint8, whose length is whole registers."""
+    b = table.b
+    shuffle, permute = b.target.byte_shuffle(), b.target.word_permutation()
+    if permute:
+        return _by_words(table, permute)
+    if shuffle:
+        return _by_shuffles(table, shuffle)
 
-        def look_up(x: Vec) -> Vec:
-            even, odd = pick(x.view(U16)), pick(x.view(U16) >> 8)
-            under, over = (even & 255) | odd << 8, even >> 8 | (odd & 0xFF00)
-            return (x.view(I8) < 0).select(over.view(U8), under.view(U8))
+    def look_up(x: Vec) -> Vec:
+        staging = b.stack(U8, x.lanes)
+        staging.store(x)
+        _one_by_one(table, staging, staging, x.lanes)
+        return staging.load(x.lanes)
 
-        return look_up
+    return look_up
 
-    def _by_shuffles(self, shuffle: Callable[[Vec, Vec], Vec]) -> Callable[[Vec], Vec]:
-        """A shuffle reads one row of sixteen entries, and gives 0 for a negative index. So as an
-        index goes down by 16, it collects the differences between rows, up to its own."""
-        rows = [join([self.table.at(16 * i).load(16)] * (_WIDTH // 16)) for i in range(16)]
-        differences = [row ^ rows[i - 1] if i % 8 else row for i, row in enumerate(rows)]
 
-        def look_up(x: Vec) -> Vec:
-            total = x & 0
-            for half in range(2):
-                index = (x ^ 128 * half).view(I8)
-                for difference in differences[8 * half :][:8]:
-                    total ^= shuffle(difference, index)
-                    index = index.apply("ssub.sat", 16)
-            return total
+def _one_by_one(table: Pointer, source: Pointer, output: Pointer, count: Index) -> None:
+    for i in table.b.range(count):
+        output[i] = table[source[i]]
 
-        return look_up
+
+def _by_words(table: Pointer, permute: Callable[[Vec, Vec, Vec], Vec]) -> Callable[[Vec], Vec]:
+    """Each word of this form of the table has an entry, and above it the entry 128 further."""
+    low, high = ((table + start).load(128).cast(U16) for start in (0, 128))
+    words = low | high << 8
+    quarters = [words[i : i + 32] for i in range(0, 128, 32)]
+
+    def pick(index: Vec) -> Vec:
+        first, second = (permute(quarters[i], index, quarters[i + 1]) for i in (0, 2))
+        return (index & 64).differs(0).select(second, first)
+
+    def look_up(x: Vec) -> Vec:
+        if x.lanes > _WIDTH:
+            return join([look_up(x[i : i + _WIDTH]) for i in range(0, x.lanes, _WIDTH)])
+        even, odd = pick(x.view(U16)), pick(x.view(U16) >> 8)
+        under, over = (even & 255) | odd << 8, even >> 8 | (odd & 0xFF00)
+        return (x.view(I8) < 0).select(over.view(U8), under.view(U8))
+
+    return look_up
+
+
+def _by_shuffles(table: Pointer, shuffle: Callable[[Vec, Vec], Vec]) -> Callable[[Vec], Vec]:
+    """A shuffle reads one row of sixteen entries, and gives 0 for a negative index. So as an index
+    goes down by 16, it collects the differences between rows, up to its own."""
+    rows = [(table + 16 * i).load(16) for i in range(16)]
+    differences = [row ^ rows[i - 1] if i % 8 else row for i, row in enumerate(rows)]
+
+    def look_up(x: Vec) -> Vec:
+        total = x & 0
+        for half in range(2):
+            index = (x ^ 128 * half).view(I8)
+            for difference in differences[8 * half :][:8]:
+                total ^= shuffle(join([difference] * (x.lanes // 16)), index)
+                index = index.apply("ssub.sat", 16)
+        return total
+
+    return look_up

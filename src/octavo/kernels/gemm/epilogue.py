@@ -13,21 +13,23 @@ from octavo.jit.builder import Builder, Span
 from octavo.jit.indices import is_constant
 from octavo.jit.memory import Pointer
 from octavo.jit.targets.target import Target
-from octavo.jit.values import LANES, Index, Vec, join
-from octavo.kernels.access import Access, StagedPointer, load_span, store_span
+from octavo.jit.values import LANES, U8, Index, Vec, join
+from octavo.kernels.access import Access, StagedPointer, emitted, load_span, store_span
 from octavo.kernels.elementwise.expressions import Evaluator
 from octavo.kernels.elementwise.range_observer import RangeObserver
+from octavo.kernels.elementwise.tables import table_reader
 
 
 @dataclass(frozen=True)
 class Epilogue:
     """Operand 0 is the accumulator and `inputs` are the rest. The axes are any number of
-    leading ones, then rows, then columns."""
+    leading ones, then rows, then columns. With a `table` of 256, each byte becomes its entry."""
 
     expression: Expr
     inputs: tuple[Access, ...]
     output: Access
     observed_range: StagedPointer | None = None
+    table: StagedPointer | None = None
 
 
 class Line(NamedTuple):
@@ -79,7 +81,8 @@ class EpilogueEmitter:
             for i, x in self._inputs.items()
             if i not in moving
         }
-        known = evaluator.advance({}, fixed)
+        known, table = evaluator.advance({}, fixed), self._epilogue.table
+        look_up = None if table is None else table_reader(emitted(table))
         for top in b.range(0, count, together, nonempty=True):
             # Past the end, the last row is finished again.
             others = (b.index(top + i).at_most(count - 1) for i in range(1, together))
@@ -89,6 +92,7 @@ class EpilogueEmitter:
                 for i, x in moving.items()
             }
             results = evaluator.advance(known, {0: join(accumulators), **loaded})[evaluator.root]
+            results = look_up(results.view(U8)).view(output.dtype) if look_up else results
             parts = [results[i : i + span.lanes] for i in range(0, self.lanes, span.lanes)]
             for row, part in zip(group, parts, strict=True):
                 self._observer.include(part, span)
