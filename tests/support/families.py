@@ -44,6 +44,14 @@ def _(net, rng):
     return [_requantized(net, rng, "QLinearConv", x, w, 32, bias, pads=[1] * 4)]
 
 
+@_family("short product and table")
+def _(net, rng):
+    x = net.input(whole_range(rng, U8, 37, 24), "m")
+    y = _requantized(net, rng, "QLinearMatMul", x, whole_range(rng, I8, 24, 80), 80)
+    real = net.DequantizeLinear(y, F32(0.05), U8(100))
+    return [net.QuantizeLinear(net.Mul(real, net.Sigmoid(real)), F32(0.03), U8(10))]
+
+
 @_family("depthwise and pool")
 def _(net, rng):
     x, w = net.input(whole_range(rng, U8, 1, 24, 9, 9), "n"), whole_range(rng, I8, 24, 1, 3, 3)

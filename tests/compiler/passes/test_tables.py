@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support.kernels import HOST, check
 from support.nets import Net, scales, step_kinds, whole_range
+from support.targets import EVERY_TARGET, choosing
 
 
 def rounded(net, x, scale, zero_point):
@@ -42,7 +43,8 @@ def test_a_table_between_convolutions_needs_no_copy():
 
     x = net.Transpose(net.input(whole_range(rng, np.uint8, 1, 9, 9, 16)), perm=[0, 3, 1, 2])
     y = net.Transpose(convolved(silu(net, convolved(x), np.uint8)), perm=[0, 2, 3, 1])
-    assert step_kinds(net.program(y), net.feeds) == ["conv", "table", "conv"]
+    with choosing(EVERY_TARGET["avx2"]):
+        assert step_kinds(net.program(y), net.feeds) == ["conv", "table", "conv"]
 
 
 def test_what_is_not_a_function_of_one_byte_is_computed():
@@ -68,3 +70,21 @@ def test_a_mean_over_an_image_reads_the_bytes():
     y = net.GlobalAveragePool(net.DequantizeLinear(x, np.float32(0.1), np.uint8(7)))
     check(net, y, "rows", on=[HOST], tolerance=1e-6)
     assert "elementwise" not in step_kinds(net.program(y), net.feeds)
+
+
+@pytest.mark.parametrize(
+    ("shape", "attributes"),
+    [((40, 8, 1, 1), {}), ((24, 1, 3, 3), {"group": 24}), ((70, 16, 3, 3), {"strides": [2, 1]})],
+)
+def test_a_convolution_looks_its_bytes_up_as_it_stores_them(shape, attributes):
+    rng, net, one = np.random.default_rng(1), Net(), np.float32(1)
+    x = net.input(whole_range(rng, np.uint8, 2, shape[1] * attributes.get("group", 1), 9, 8), "n")
+    right = whole_range(rng, np.int8, *shape), one / 1024, np.int8(0)
+    y = net.QLinearConv(x, one, np.uint8(128), *right, one, np.uint8(100), **attributes)
+    real = net.DequantizeLinear(y, one / 16, np.uint8(100))
+    result = net.QuantizeLinear(net.Mul(real, net.Sigmoid(real)), one / 32, np.int8(-100))
+    kind = "depthwise" if "group" in attributes else "conv"
+    check(net, result, kind, on=("avx512vnni", "avx2"))
+    with choosing(EVERY_TARGET["avx512vnni"]):
+        assert "table" not in step_kinds(net.program(result), net.feeds)
+        assert "table" in step_kinds(net.program(result, y), net.feeds)

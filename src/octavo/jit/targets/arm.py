@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -60,6 +61,13 @@ class NeonDot(Target):
         whole = self.in_pieces("llvm.fptosi.sat.v4i32.v4f32", 16, I32, rounded)
         words = _narrowed(whole, I16).apply("sadd.sat", zero_point.cast(I16))
         return _narrowed(words, zero_point.dtype)
+
+    def table_look_up(self) -> Callable[[Vec, Vec, Vec], Vec] | None:
+        def extend(x: Vec, table: Vec, index: Vec) -> Vec:
+            operands = [v.typed for v in (x, *(table[i : i + 16] for i in range(0, 64, 16)), index)]
+            return x.like(x.b.intrinsic("llvm.aarch64.neon.tbx4.v16i8", x.type, operands))
+
+        return extend
 
     def pause(self, b: Builder) -> None:
         b.intrinsic("llvm.aarch64.isb", "void", ["i32 15"])

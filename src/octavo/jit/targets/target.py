@@ -123,6 +123,11 @@ class Target:
         last operands those that the low six bits of the 32 words between them name."""
         return None
 
+    def table_look_up(self) -> Callable[[Vec, Vec, Vec], Vec] | None:
+        """Return the instruction, if there is one, that replaces those of sixteen bytes whose index
+        is below 64 by their entries in a table of 64. It takes the bytes, the table and indices."""
+        return None
+
     def to_bytes(self, x: Vec, zero_point: Vec, *, fits_int32: bool) -> Vec | None:
         """Round floats, add zero points and saturate to their 8-bit type, or return None if the
         portable way is as quick."""

@@ -50,6 +50,8 @@ def table_reader(table: Pointer) -> Callable[[Vec], Vec]:
         return _by_words(table, permute)
     if shuffle:
         return _by_shuffles(table, shuffle)
+    if extend := b.target.table_look_up():
+        return _by_quarters(table, extend)
 
     def look_up(x: Vec) -> Vec:
         staging = b.stack(U8, x.lanes)
@@ -81,6 +83,18 @@ def _by_words(table: Pointer, permute: Callable[[Vec, Vec, Vec], Vec]) -> Callab
         even, odd = pick(x.view(U16)), pick(x.view(U16) >> 8)
         under, over = (even & 255) | odd << 8, even >> 8 | (odd & 0xFF00)
         return (x.view(I8) < 0).select(over.view(U8), under.view(U8))
+
+    return look_up
+
+
+def _by_quarters(table: Pointer, extend: Callable[[Vec, Vec, Vec], Vec]) -> Callable[[Vec], Vec]:
+    quarters = {first: (table + first).load(64) for first in range(0, 256, 64)}
+
+    def look_up(x: Vec) -> Vec:
+        results = indices = [x[i : i + 16] for i in range(0, x.lanes, 16)]
+        for first, entries in quarters.items():
+            results = [extend(y, entries, i ^ first) for y, i in zip(results, indices, strict=True)]
+        return join(results)
 
     return look_up
 

@@ -321,8 +321,6 @@ class Prefetcher:
             total = (wanted > 0).select(wanted * bytes_per_step // max_size(1, size), total)
         self._pace = total // ceil_div(block.rows, tile.height) + 1
         self._next = b.variable(address)
-        # A GEMV has nothing else to keep in the first-level cache.
-        self._level = 1 if tile.height == 1 else 2
 
     def step(self, height: int, steps: int = 1) -> None:
         self.stepper(height, steps)()
@@ -332,10 +330,11 @@ class Prefetcher:
         that may be `alone` in its block, as a short one may, has to fetch every line by itself."""
         count = ceil_div(self._bytes * steps, 64 if alone or height <= 2 else 128)
         stride = ceil_div(self._pace * steps, count)
+        level = 1 if height <= 4 else 2  # Few rows leave the first-level cache free.
 
         def step() -> None:
             for _ in range(count):
-                Pointer.at(self._next.value, U8).prefetch(level=self._level)
+                Pointer.at(self._next.value, U8).prefetch(level=level)
                 self._next.value += stride
 
         return step
@@ -346,7 +345,7 @@ class Prefetcher:
 
         def step() -> None:
             for _ in lines.b.range(lines, nonempty=True):
-                Pointer.at(self._next.value, U8).prefetch(level=self._level)
+                Pointer.at(self._next.value, U8).prefetch()
                 self._next.value += 64
 
         return step

@@ -192,7 +192,7 @@ class _MmlaMultiplier(DotMultiplier):
         sums = [block.accumulators(top) + row * LANES for row in range(height)]
         for total in sums:
             total.store(b.constant(0, F32, LANES))
-        segment, prefetch = self._segment, self._prefetch[height, False]
+        segment, prefetch = self._segment, self._prefetch[height]
         for number in b.range(layout.blocks):
             entry = self._microkernel.entry(block, top, number)
             rows = [entry + row * (layout.block + 8) for row in range(height)]

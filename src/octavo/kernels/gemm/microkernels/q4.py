@@ -160,11 +160,8 @@ class Q4Multiplier(ABC):
         self._panels = microkernel.packed_panels(block, column)
         firsts = [panel.first for panel in self._panels]
         prefetcher = Prefetcher(block, firsts, layout.panel_bytes, 80)
-        self._prefetch = {
-            (height, packed): prefetcher.stepper(height, self._segment // 8, alone=packed)
-            for height in block.tile.heights
-            for packed in (False, True)
-        }
+        steps = self._segment // 8
+        self._prefetch = {x: prefetcher.stepper(x, steps, alone=True) for x in block.tile.heights}
         # Whether the tile that is being emitted reads the weights as they are packed.
         self._is_packed = True
         b, k = block.b, layout.blocks * layout.block
@@ -264,7 +261,7 @@ class Q4Multiplier(ABC):
         """Go through a segment with `add`, which takes an accumulator, weights and activations."""
         height, pitch = len(accumulators), self._microkernel.blocks.block + 8
         later = (range if unrolled or self._is_packed else self.block.b.range)(4, self._segment, 4)
-        self._prefetch[height, self._is_packed]()
+        self._prefetch[height]()
         # The first step stands apart, so that nothing is added to zero.
         accumulate(
             itertools.chain([0], later),
