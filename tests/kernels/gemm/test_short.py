@@ -44,6 +44,15 @@ def test_bytes_with_a_residual(depth, columns, dtype, on):
     check(net, result, "matmul", *map(feeds, (0, 1, 8, 9, 1100)), on=on)
 
 
+@pytest.mark.parametrize(("dtype", "points"), [(U8, ()), (I8, (70,))])
+def test_weights_with_zero_points(dtype, points):
+    rng, net = np.random.default_rng(0), Net()
+    x = net.input(whole_range(rng, dtype, 33, 21), "m")
+    right = whole_range(rng, U8, 21, 70), dtype(100), whole_range(rng, U8, *points)
+    more = ([whole_range(rng, dtype, rows, 21)] for rows in (1, 17, 18, 19, 700))
+    check(net, net.MatMulInteger(x, *right), "matmul", *more, on=WITH_DOTS)
+
+
 @pytest.mark.parametrize(("depth", "columns"), [(1, 16), (24, 83), (40, 32)])
 def test_floats_whose_range_is_observed(depth, columns):
     rng, net = np.random.default_rng(depth), Net()

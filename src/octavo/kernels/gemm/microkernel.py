@@ -26,6 +26,8 @@ from octavo.runtime.staging import RunTimeSize, multiple_at_run_time
 
 # For each row of a tile, a vector of accumulators for each panel.
 Accumulators: TypeAlias = Sequence[Sequence[Variable]]
+# Takes a block's rows, and the numbers of those to multiply.
+DirectMultiplier: TypeAlias = Callable[[Access, Sequence[Index]], Accumulators]
 
 # Each row of a tile takes a scalar register for its address.
 _TALLEST = 8
@@ -270,9 +272,7 @@ class Microkernel(ABC):
         """Whether this has a `direct_multiplier`."""
         return False
 
-    def direct_multiplier(
-        self, block: Block, column: Index
-    ) -> Callable[[Sequence[Pointer]], Accumulators]:
+    def direct_multiplier(self, block: Block, column: Index) -> DirectMultiplier:
         """Return a function that multiplies rows by these columns, and stores nothing. The rows
         are as `pack_tile` leaves them, or in place if `reads_in_place` allows."""
         raise NotImplementedError

@@ -103,7 +103,7 @@ class ShortGemm(Kernel):
                 multiply = microkernel.direct_multiplier(replace(block, tile=tile), span.start)
 
                 def results(group: list[Vec]) -> list[tuple[Index, Vec]]:
-                    accumulators = multiply([rows.at(row) for row in group])
+                    accumulators = multiply(rows, group)
                     sums = (join([total.value for total in row]) for row in accumulators)
                     return [(first_row + row, x) for row, x in zip(group, sums, strict=True)]
 

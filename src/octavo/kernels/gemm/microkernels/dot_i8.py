@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from octavo.dtypes.elements import Element
 from octavo.jit.indices import is_constant
 from octavo.jit.memory import Pointer, Variable
 from octavo.jit.targets.target import Target
 from octavo.jit.values import I32, LANES, Index, Vec
+from octavo.kernels.access import Access
 from octavo.kernels.gemm.layouts.byte_panels import STRETCH
 from octavo.kernels.gemm.microkernel import (
     Accumulators,
     Block,
+    DirectMultiplier,
     Prefetcher,
     Problem,
     accumulate,
@@ -72,18 +74,24 @@ class DotMicrokernel(Int8Microkernel):
         return multiply
 
     def keeps_in_registers(self) -> bool:
-        return not (self.weight_zero_points or self.has_row_zero_points())
+        return not self.has_row_zero_points()
 
-    def direct_multiplier(
-        self, block: Block, column: Index
-    ) -> Callable[[Sequence[Pointer]], Accumulators]:
+    def direct_multiplier(self, block: Block, column: Index) -> DirectMultiplier:
         b, wanted, panels = block.b, block.b.target.dot_input, self.panels(block, column)[0]
-        (firsts,) = self.corrections(block, column, 0, 1, shifted=self.is_shifted(wanted))
+        symmetric = replace(self, weight_zero_points=None)
+        (firsts,) = symmetric.corrections(block, column, 0, 1, shifted=self.is_shifted(wanted))
+        points = list(map(self.weight_zero_point, block.panel_numbers(column)))
 
-        def multiply(rows: Sequence[Pointer]) -> Accumulators:
-            accumulators = [[b.variable(first.value) for first in firsts] for _ in rows]
-            rows = [row.view(wanted) for row in rows]
-            _add_products(rows, panels, (0, block.k, 1), accumulators, None)
+        def start(row: Index, first: Vec, point: Vec | None) -> Variable:
+            return b.variable(
+                first if point is None else first - point * block.scratch["row_sums"][row]
+            )
+
+        def multiply(rows: Access, numbers: Sequence[Index]) -> Accumulators:
+            terms = [(first.value, point) for first, point in zip(firsts, points, strict=True)]
+            accumulators = [[start(row, *term) for term in terms] for row in numbers]
+            activations = [rows.at(row).view(wanted) for row in numbers]
+            _add_products(activations, panels, (0, block.k, 1), accumulators, None)
             return accumulators
 
         return multiply

@@ -10,6 +10,7 @@ from octavo.jit.math import fma
 from octavo.jit.memory import Pointer, Variable
 from octavo.jit.targets.target import Target
 from octavo.jit.values import F32, LANES, Index, Vec
+from octavo.kernels.access import Access
 from octavo.kernels.gemm.layouts.float_panels import (
     BFloat16Panels,
     Float16Panels,
@@ -19,6 +20,7 @@ from octavo.kernels.gemm.layouts.float_panels import (
 from octavo.kernels.gemm.microkernel import (
     Accumulators,
     Block,
+    DirectMultiplier,
     Microkernel,
     Prefetcher,
     Problem,
@@ -84,14 +86,13 @@ class FloatMicrokernel(Microkernel):
     def keeps_in_registers(self) -> bool:
         return True
 
-    def direct_multiplier(
-        self, block: Block, column: Index
-    ) -> Callable[[Sequence[Pointer]], Accumulators]:
+    def direct_multiplier(self, block: Block, column: Index) -> DirectMultiplier:
         b, panels = block.b, self.panels(block, column)[0]
 
-        def multiply(rows: Sequence[Pointer]) -> Accumulators:
-            accumulators = [[b.variable(b.constant(0, F32, LANES)) for _ in panels] for _ in rows]
-            _add_products(rows, panels, block.k, accumulators, None)
+        def multiply(rows: Access, numbers: Sequence[Index]) -> Accumulators:
+            zeros = b.constant(0, F32, LANES)
+            accumulators = [[b.variable(zeros) for _ in panels] for _ in numbers]
+            _add_products(list(map(rows.at, numbers)), panels, block.k, accumulators, None)
             return accumulators
 
         return multiply

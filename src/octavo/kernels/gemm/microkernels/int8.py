@@ -101,6 +101,12 @@ class Int8Microkernel(Microkernel):
         panels = [first + number * size for number in block.panel_numbers(column)]
         return panels, Prefetcher(block, panels, size, 64)
 
+    def weight_zero_point(self, panel: Index) -> Vec | None:
+        """Return a panel's zero points, as a scalar if they are all one."""
+        if not (points := self.weight_zero_points):
+            return None
+        return points.at(panel * LANES).load(1 if is_constant(points.strides[-1], 0) else LANES)
+
     def corrections(
         self, block: Block, column: Index, top: Index, height: int, *, shifted: bool
     ) -> list[list[Variable]]:
@@ -109,13 +115,8 @@ class Int8Microkernel(Microkernel):
         sums = (self.weights.at() + BytePanels(block.k, block.n).sums_at).view(I32)
         accumulators: list[list[Variable]] = [[] for _ in range(height)]
         for number in block.panel_numbers(column):
-            start, points = b.constant(0, I32, LANES), self.weight_zero_points
+            start, point = b.constant(0, I32, LANES), self.weight_zero_point(number)
             column_sums = (sums + number * LANES).load(LANES) if shifted else start
-            point = None
-            if points:
-                point = points.at(number * LANES).load(
-                    1 if is_constant(points.strides[-1], 0) else LANES
-                )
             for row, row_accumulators in enumerate(accumulators):
                 if shifted and (row == 0 or self.has_row_zero_points()):
                     start = column_sums * scratch["factors"][top + row]
