@@ -8,6 +8,7 @@ concatenation, which prefers its parts side by side, and from the graph's output
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from octavo.compiler.fusion import has_trait
 from octavo.compiler.rewriting import Uses, permutation_of
@@ -26,7 +27,8 @@ def parts_of(concat: Node, whole: View) -> list[View]:
     parts = []
     start: Size = 0
     for value in concat.operands:
-        parts.append(whole.window(axis, start, value.shape[axis]))
+        # Sizes that only a guard makes equal stay as the part has them, so that it can be reshaped.
+        parts.append(replace(whole.window(axis, start, value.shape[axis]), shape=value.shape))
         start = start + value.shape[axis]
     return parts
 
