@@ -80,13 +80,10 @@ def test_sizes_and_ranges():
 
 def test_a_part_is_written_in_place_whatever_the_others_call_its_size():
     rng, net = np.random.default_rng(0), Net()
-    small, large = (
-        net.input(normal(rng, 1, 4, *shape), names)
-        for shape, names in (((3, 5), "_ _ h w"), ((6, 10), "_ _ a b"))
-    )
-    rounded = net.MaxPool(large, kernel_shape=[2, 2], strides=[2, 2])
-    scales = np.float32([1, 1, 2, 2])
-    parts = [net.Resize(x, None, scales) for x in (net.Neg(small), rounded)]
+    x, parts = net.input(normal(rng, 1, 4, 12, 24), "_ _ h w"), []
+    for step in (2, 3):
+        level = net.MaxPool(x, kernel_shape=[step, step], strides=[step, step])
+        parts.append(net.Resize(level, None, np.float32([1, 1, step, step])))
     y = net.Conv(net.Concat(*parts, axis=1), normal(rng, 16, 8, 1, 1))
     check(net, y, "copy", on=[HOST], tolerance=1e-5)
     assert [step.shape[1] for step in net.steps(y) if step.kind == "copy"].count(4) == 2
