@@ -18,7 +18,7 @@ from octavo.kernels.lines import LineKernel
 from octavo.runtime.kernel import Job
 
 # A step waits for three loads in turn. This many walks at once keep the processor busy.
-_WALKS = 8
+_WALKS = 10
 # This many samples pass through a group of trees while it is in the cache.
 _SAMPLES_PER_LINE = 64
 _COMBINE = {"SUM": add, "MIN": minimum, "MAX": maximum}
