@@ -141,7 +141,8 @@ def _in_strips(kernel: Elementwise, target: Target) -> Strips | None:
     if leader is None or (0, 1) not in steps.values() or typical(kernel.outer[-1]) < LANES:
         return None
     is_plain = kernel.output.strides[-1] == 1 and all(x in (0, 1) for _, x in steps.values())
-    if not is_plain or kernel.output.dtype.itemsize > 1:
+    # Wider elements are bound by memory, which is quicker to read in order.
+    if not is_plain or max(x.dtype.itemsize for x in (kernel.inputs[leader], kernel.output)) > 1:
         return None
     widths = span_widths(target, length)
     return Strips(
