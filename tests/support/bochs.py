@@ -3,6 +3,7 @@
 The core is Bochs, from the bochscpu-python package, and works directly on this process's memory, so
 a guard page kills the process as it does on hardware. Functions that generated code calls outside
 itself run on the host. An instruction that the chosen processor lacks raises `GuestError`.
+The package is built without AMX, so for that target a `TileUnit` executes those instructions.
 """
 
 import ctypes
@@ -17,8 +18,11 @@ from pathlib import Path
 
 import numpy as np
 
+from support.tile_unit import TileUnit
+
 # Each target's processor has nothing newer than the target. These are Bochs's names.
 PROCESSORS = {
+    "amx": "corei7_icelake_u",
     "avx512vnni": "corei7_icelake_u",
     "avx512": "corei7_skylake_x",
     "avxvnni": "arrow_lake",
@@ -44,8 +48,9 @@ class Core:
     register lives across a call, so the general registers are all that a thread has to keep.
     """
 
-    def __init__(self, processor):
-        self.calls = 0
+    def __init__(self, target):
+        processor = PROCESSORS[target.name]
+        self.calls, self._has_tiles = 0, bool(target.tile_registers)
         self._lock, self._threads = threading.Lock(), threading.local()
         self._library, bochs = _load()
         self._is_generated_code = ctypes.CFUNCTYPE(c_int, c_void_p)(_is_generated_code)
@@ -57,6 +62,13 @@ class Core:
             c_void_p.in_dll(self._library, name).value = ctypes.cast(function, c_void_p).value
         self._library.cpu_get_reg64.restype = c_uint64
         self._enter_long_mode()
+
+    @property
+    def tiles(self):
+        """The calling thread's tile unit."""
+        if not hasattr(self._threads, "tiles"):
+            self._threads.tiles = TileUnit()
+        return self._threads.tiles
 
     def call(self, address, *arguments):
         """Call a function of up to six integers or pointers, and return its integer result."""
@@ -80,15 +92,18 @@ class Core:
         with self._lock:
             for number, value in enumerate(registers):
                 library.cpu_set_reg64(0, number, c_uint64(value))
-            library.cpu_set_pc(0, c_uint64(address))
-            vector = library.run_until_exception(ctypes.byref(stop := c_uint64()))
-            registers[:] = (library.cpu_get_reg64(0, number) for number in range(16))
-        address = stop.value
-        if vector != _INVALID_OPCODE or _is_generated_code(address):
-            code = ctypes.string_at(address, 8).hex(" ")
-            kind = "an invalid opcode" if vector == _INVALID_OPCODE else f"exception {vector}"
-            raise GuestError(f"{kind} at the instruction that begins {code}")
-        return address
+            while address:
+                library.cpu_set_pc(0, c_uint64(address))
+                vector = library.run_until_exception(ctypes.byref(stop := c_uint64()))
+                registers[:] = (library.cpu_get_reg64(0, number) for number in range(16))
+                if vector != _INVALID_OPCODE:
+                    break
+                if not _is_generated_code(stop.value):
+                    return stop.value
+                address = self._has_tiles and self.tiles.execute(stop.value, registers)
+        code = ctypes.string_at(stop.value, 8).hex(" ")
+        kind = "an invalid opcode" if vector == _INVALID_OPCODE else f"exception {vector}"
+        raise GuestError(f"{kind} at the instruction that begins {code}")
 
     def _enter_long_mode(self):
         library = self._library

@@ -9,7 +9,7 @@ import ctypes
 import hashlib
 import os
 import pickle
-from collections import Counter
+from collections import Counter, deque
 from functools import partial
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from support.bochs import PROCESSORS, Core
 
 EMULATED = os.environ.get("EMULATED_TARGET")
 TARGET = targets.named(EMULATED) if EMULATED else targets.runnable()[0]
-core = Core(PROCESSORS[EMULATED]) if EMULATED in PROCESSORS else None
+core = Core(TARGET) if EMULATED in PROCESSORS else None
 
 _comparisons = Counter()
 
@@ -31,6 +31,7 @@ def compare_with_host(compute):
     calls = core and core.calls
     results = compute()
     assert not core or core.calls > calls, "nothing was emulated"
+    assert not core or not core.tiles.is_configured, "the tile registers were not released"
     test = os.environ["PYTEST_CURRENT_TEST"]
     _comparisons[test] += 1
     name = hashlib.sha256(f"{test} {_comparisons[test]}".encode()).hexdigest()
@@ -58,6 +59,8 @@ def _run_plans_in_bochs():
     executor.native = binding.native = native
     # Workers would run on the host. Without them the caller takes every thread's share.
     pool.Pool.wake = lambda self: None
+    # Bochs remembers what it has decoded, so no code may be freed for other code to take its place.
+    cache._recent = deque(cache._recent)
 
 
 def pytest_addoption(parser):
@@ -90,3 +93,8 @@ def pytest_collection_modifyitems(config, items):
 def pytest_report_header():
     where = f"in Bochs as {PROCESSORS[EMULATED]}" if core else "in QEMU" if EMULATED else "natively"
     return f"{TARGET.name} runs {where}"
+
+
+def pytest_terminal_summary(terminalreporter):
+    if core and TARGET.tile_registers:
+        terminalreporter.write_line(f"{core.tiles.products:,} products ran in tile registers")
