@@ -73,7 +73,7 @@ def _stand_in(real):
         return host.in_pieces(self, intrinsic, size, *rest)
 
     members = {name: getattr(real, name) for name in _SHAPING}
-    members |= {"name": f"{real.name} stand-in", "dot": dot, "in_pieces": in_pieces}
+    members |= {"name": f"{real.name} stand-in on {host.name}", "dot": dot, "in_pieces": in_pieces}
     members["tile_registers"] = real.tile_registers and _TilesInMemory
     compiles = real.architecture in (host.architecture, "aarch64")  # Arm's is portable IR.
     members["to_bytes"] = (type(real) if compiles else targets.Target).to_bytes
