@@ -28,7 +28,7 @@ from octavo.runtime.kernel import Job, Kernel, Regions
 _MIN_KEYS_TO_SPLIT = 256
 _MAX_SPLIT_KEYS = 512
 # A cache has usually left the processor's, whose own prefetchers fall behind on narrow rows.
-_PREFETCH_BYTES, _CACHE_LINE = 4096, 64
+_PREFETCH_BYTES, _CACHE_LINE = 8192, 64
 # A tile of scores is four registers of keys by a few heads, and a product is summed in eight lanes.
 # On AVX2 that is twelve accumulators, and seven loads for twelve multiply-adds.
 _DOT_LANES = 8
@@ -92,7 +92,27 @@ def _head_tiles(b: Builder, group: Index) -> Iterator[tuple[Index, int]]:
     if not isinstance(group, int):
         yield from ((member, 1) for member in b.range(group))
     elif group:
-        yield from even_tiles(b, group, 4 if b.target.registers >= 32 else 3)
+        yield from even_tiles(b, group, _max_heads(b))
+
+
+def _max_heads(b: Builder) -> int:
+    return 4 if b.target.registers >= 32 else 3
+
+
+class _Prefetcher:
+    """Fetches lines at the pace that others are used. Asked for in bursts, most are dropped."""
+
+    def __init__(self, address: Vec, itemsize: int, group: Index) -> None:
+        b = address.b
+        self._next, self._itemsize = b.variable(address), itemsize
+        # Each tile of heads reads the same elements, and fetches its part of the next.
+        self._tiles = max(1, ceil_div(group, _max_heads(b))) if isinstance(group, int) else 1
+
+    def step(self, elements: int) -> None:
+        size = ceil_div(elements * self._itemsize, self._tiles)
+        for offset in range(0, size, _CACHE_LINE):
+            (Pointer.at(self._next.value, U8) + offset).prefetch(level=1)
+        self._next.value += size
 
 
 class _Split:
@@ -149,17 +169,16 @@ class _Split:
                 row = x.scaled_query((q + part.start).load(LANES, part.count))
                 (self._query_row(member) + part.start).store(row)
 
-    def _prefetch(
-        self, rows: Access, following: Pointer, key: Index, count: int, depth: Index
-    ) -> None:
-        """Fetch `count` dense rows some way after `key`, or past their end what is read next."""
-        itemsize = rows.dtype.itemsize
-        ahead = key + self._count.at_most(_PREFETCH_BYTES // itemsize // max_size(1, depth))
+    def _prefetcher(
+        self, rows: Access, following: Pointer, key: Index, depth: Index
+    ) -> _Prefetcher:
+        """Start some way after `key` in dense rows, or past their end in what is read next."""
+        ahead = key + self._count.at_most(
+            _PREFETCH_BYTES // rows.dtype.itemsize // max_size(1, depth)
+        )
         places = rows.at(ahead), following + (ahead - self._count) * depth
-        first = Pointer.at((ahead < self._count).select(*(p.address for p in places)), U8)
-        for offset in self._b.range(0, count * depth * itemsize, 4 * _CACHE_LINE):
-            for line in range(4):
-                (first + offset + line * _CACHE_LINE).prefetch(level=1)
+        first = (ahead < self._count).select(*(place.address for place in places))
+        return _Prefetcher(first, rows.dtype.itemsize, self._x.group)
 
     def prefetch_scales(self) -> None:
         for scales in filter(None, (self._x.k_scale, self._x.v_scale)):
@@ -172,10 +191,10 @@ class _Split:
         size = 8 if b.target.registers >= 32 else 4
         for key in b.range(0, self._count, size):
             rows = [self._k.at(min_size(self._count - 1, key + i)) for i in range(size)]
-            self._prefetch(self._k, self._v.at(), key, size, x.depth)
+            prefetcher = self._prefetcher(self._k, self._v.at(), key, x.depth)
             for member, heads in _head_tiles(b, x.group):
                 queries = [self._query_row(member + i) for i in range(heads)]
-                for i, products in enumerate(_dot_products(b, queries, rows, x.depth)):
+                for i, products in enumerate(_dot_products(queries, rows, x.depth, prefetcher)):
                     (self._score_row(member + i) + key).store(products)
 
     def _along_keys(self, first: Pointer, stride: Index, span: Span) -> Vec:
@@ -225,12 +244,14 @@ class _Split:
         b, x = self._b, self._x
         self._sums.fill(b.constant(0, F32), x.group * round_up(x.value_depth, LANES))
         for top in b.range(0, self._count, LANES):
-            self._prefetch(self._v, self._following_k, top, LANES, x.value_depth)
+            prefetcher = self._prefetcher(self._v, self._following_k, top, x.value_depth)
             for member, heads in _head_tiles(b, x.group):
                 for columns in self._column_tiles(heads):
-                    self._weigh_tile(top, [member + i for i in range(heads)], columns)
+                    self._weigh_tile(top, [member + i for i in range(heads)], columns, prefetcher)
 
-    def _weigh_tile(self, top: Index, members: list[Index], columns: list[Span]) -> None:
+    def _weigh_tile(
+        self, top: Index, members: list[Index], columns: list[Span], prefetcher: _Prefetcher
+    ) -> None:
         b = self._b
         sums = [
             [
@@ -242,6 +263,7 @@ class _Split:
         for key in b.range(top, self._count.at_most(top + LANES), nonempty=True):
             weights = [self._score_row(member)[key] for member in members]
             values = self._v.at(key)
+            prefetcher.step(sum(part.lanes for part in columns))
             for part, accumulators in zip(columns, sums, strict=True):
                 v = (values + part.start).load(part.lanes, part.count).cast(F32)
                 for w, total in zip(weights, accumulators, strict=True):
@@ -273,13 +295,14 @@ class _Split:
 
 
 def _dot_products(
-    b: Builder, queries: Sequence[Pointer], keys: Sequence[Pointer], depth: Index
+    queries: Sequence[Pointer], keys: Sequence[Pointer], depth: Index, prefetcher: _Prefetcher
 ) -> list[Vec]:
     """Multiply each query by four keys, or by eight, of which two share a register."""
-    groups, together = [keys[i::4] for i in range(4)], len(keys) // 4
+    b, groups, together = keys[0].b, [keys[i::4] for i in range(4)], len(keys) // 4
     zeros = b.constant(0, F32, together * _DOT_LANES)
     sums = [[b.variable(zeros) for _ in groups] for _ in queries]
     for part in b.spans(depth, lanes=_DOT_LANES):
+        prefetcher.step(len(keys) * _DOT_LANES)
         pieces = [join([(q + part.start).load(_DOT_LANES)] * together) for q in queries]
         for rows, accumulators in zip(groups, zip(*sums, strict=True), strict=True):
             k = join([(row + part.start).load(_DOT_LANES, part.count) for row in rows]).cast(F32)
