@@ -24,7 +24,7 @@ from octavo.runtime.limits import cache_bytes
 _CODE, _FIRST, _STOP, _TICKS, _CODE_RANGES, _TASKS, _TEAM, _MEMBER = range(8)
 _SHARE_WORDS = 8
 # After a thread's words: the share that is running, its current task, and when that began.
-_SHARE, _TASK, _BEGAN = range(frame.MEMBER + 1, frame.MEMBER + 4)
+_SHARE, _TASK, _BEGAN = range(frame.WANTED_END + 1, frame.WANTED_END + 4)
 
 _state = np.zeros(_BEGAN + 1, np.int64)
 _junk = np.ones(2 * (cache_bytes() or 2**20), np.uint8)

@@ -49,6 +49,8 @@ GROUP_WORDS = SHARES + GROUP * LINE
 END, TASKS, TEAM, STEP, FRAME = range(5)
 # A thread's own words start with its copy of the post, and then which member of the team it is.
 POST_WORDS = MEMBER = 5
+# The start and the end of the weights that it prefetches while it waits.
+WANTED, WANTED_END = 6, 7
 
 # With less of a step than this to do, a thread would not repay the moving of its data.
 CYCLES_PER_THREAD = 3000

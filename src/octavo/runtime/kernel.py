@@ -29,6 +29,9 @@ if TYPE_CHECKING:
 
 Regions: TypeAlias = Mapping[str, tuple[Element, Index]]
 
+# What a waiting thread prefetches leaves room in the second-level cache for the next step's rows.
+_MAX_WANTED_BYTES = 2**17
+
 
 class Stream(NamedTuple):
     """Weights of which task `i` first reads `size` bytes, from `i % period * size` on."""
@@ -93,12 +96,16 @@ class Job:
 
     def upcoming(self) -> tuple[Vec, Vec, Vec]:
         """Return the last task of this thread's share, and the address and size of the weights that
-        it is likely to read first afterwards."""
+        it is likely to read first afterwards. While it waits, it prefetches on from there."""
         thread = Pointer.at(self._worker, I64)
         member, team = thread[frame.MEMBER], thread[frame.TEAM]
         first, size, period, tasks = self.following()
         last = (thread[frame.TASKS] * (member + 1) - 1) // team
-        return last, first + (tasks * member + team - 1) // team % period.at_least(1) * size, size
+        start = (tasks * member + team - 1) // team % period.at_least(1)
+        address, own = first + start * size, (tasks // team).at_most(period - start) * size
+        thread[frame.WANTED] = address
+        thread[frame.WANTED_END] = address + own.at_most(_MAX_WANTED_BYTES)
+        return last, address, size
 
     def fail(self, value: Index, limit: Index, cause: int = frame.OUT_OF_RANGE) -> None:
         """Stop the run after this step, because `value` is outside a range of size `limit`."""

@@ -17,24 +17,26 @@ finished tasks, so that no line has more than that many threads waiting for it.
 from octavo.graph.dims import ceil_div
 from octavo.jit.builder import Builder
 from octavo.jit.memory import Pointer, Variable
-from octavo.jit.values import I32, I64, Index, Vec
+from octavo.jit.values import I32, I64, U8, Index, Vec
 from octavo.runtime import frame as f
 from octavo.runtime import table as t
 
 # A thread's further words. `_NUMBER` picks its scratch memory. It is now claiming tickets from
 # `_NEXT` to `_STOP`, from the share of the member `_DISTANCE` after itself, whose last known word
 # is `_SEEN`. The distance doubles each time, unless `_SWEEPS` is set.
-_CHANNEL, _NUMBER, _DISTANCE, _SWEEPS, _SHARE, _SEEN, _NEXT, _STOP = range(f.MEMBER + 1, 14)
+_CHANNEL, _NUMBER, _DISTANCE, _SWEEPS, _SHARE, _SEEN, _NEXT, _STOP = range(f.WANTED_END + 1, 16)
 # The tasks that it has claimed in this step, and for a poster, what those and the workers' counts
 # of finished tasks will add up to. The counts only grow, so they need no clearing.
-_CLAIMED, _EXPECTED = range(14, 16)
-_THREAD_WORDS = 16
+_CLAIMED, _EXPECTED = range(16, 18)
+_THREAD_WORDS = 18
 
 # A poster waits for some microseconds before it polls every share.
 _POLLS_BEFORE_SWEEP = 100
 # A waiting thread spins for some tens of microseconds, and then lets others use its core between
 # polls. Once no run is active it goes to sleep after about a millisecond.
 _SPINS, _POLLS_BEFORE_SLEEP = 2000, 3000
+# It prefetches this many cache lines between polls, about as many as memory delivers meanwhile.
+_LINES_PER_POLL = 16
 
 
 def emit_claim(b: Builder) -> None:
@@ -76,6 +78,7 @@ class Team:
         self._queue = queue = Pointer.at(words[f.QUEUE], I64)
         self._thread = thread = b.stack(I64, _THREAD_WORDS)
         thread[f.FRAME], thread[_NUMBER], thread[f.MEMBER] = words.address, 0, 0
+        thread[f.WANTED] = thread[f.WANTED_END] = 0
         self._is_active = words[f.SHARED].differs(0) & queue[f.CLOSED].equals(0)
         self._bit = b.variable(0)  # The run's channel, among those that are `TAKEN`.
         with b.when(self._is_active):
@@ -129,7 +132,7 @@ class Team:
                 thread[_SWEEPS] = polls.value
                 _take_part(b, self._claim, thread)
             proceed_if(~_is_whole(thread))
-            _wait(b, self._queue, polls)
+            _wait(b, self._queue, thread, polls)
 
 
 def emit_work(b: Builder, claim: Builder) -> None:
@@ -138,6 +141,7 @@ def emit_work(b: Builder, claim: Builder) -> None:
     queue = Pointer.at(b.arguments[0], I64)
     thread = b.stack(I64, _THREAD_WORDS)
     thread[_NUMBER] = number = b.arguments[1].cast(I32).cast(I64)  # It is a C int.
+    thread[f.WANTED] = thread[f.WANTED_END] = 0
     known, seen, polls = b.variable(0), b.variable(0), b.variable(0)
     with b.loop() as proceed_if:
         active = (queue + f.ACTIVE).acquire()
@@ -164,7 +168,7 @@ def emit_work(b: Builder, claim: Builder) -> None:
             with idle:
                 # Take the share's line back from those that polled it, ready for the next claim.
                 _share(channel, thread[f.MEMBER]).prefetch(to_write=True)
-                _wait(b, queue, polls)
+                _wait(b, queue, thread, polls)
     b.target.release_registers(b)
     b.ret(0)
 
@@ -248,8 +252,12 @@ def _call_kernel(b: Builder, claim: Builder, thread: Pointer, task: Index) -> No
     b.call(code, slots.address, words.address, scratch, task, b.address_of(claim), thread.address)
 
 
-def _wait(b: Builder, queue: Pointer, polls: Variable) -> None:
+def _wait(b: Builder, queue: Pointer, thread: Pointer, polls: Variable) -> None:
     polls.value += 1
+    with b.when(thread[f.WANTED] < thread[f.WANTED_END]):
+        for line in range(_LINES_PER_POLL):
+            (Pointer.at(thread[f.WANTED], U8) + 64 * line).prefetch()
+        thread[f.WANTED] += 64 * _LINES_PER_POLL
     b.target.pause(b)
     with b.when(polls.value > _SPINS):
         b.call(queue[f.YIELD])
