@@ -22,7 +22,7 @@ from octavo.runtime.sizes import SizeCompiler
 
 def cut(m, n, k, tile, threads, cache=0):
     compiler = SizeCompiler(["thread count", "cache bytes"])
-    wanted = list(map(compiler.index_of, vars(blocking_for(1, m, (n,), k, k, tile)).values()))
+    wanted = list(map(compiler.index_of, vars(blocking_for(1, m, (n,), k, k, 10, tile)).values()))
     sizes = [threads, cache, *compiler.program.initial[2:]]
     for result, name, left, right in compiler.program.operations:
         sizes[result] = (FUNCTIONS.get(name) or getattr(operator, name))(sizes[left], sizes[right])

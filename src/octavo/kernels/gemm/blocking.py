@@ -14,7 +14,7 @@ from octavo.graph.dims import Size, abbreviated, ceil_div, maximum, minimum, rou
 from octavo.graph.memoizing import memoized
 from octavo.jit.indices import planned
 from octavo.jit.values import Index
-from octavo.kernels.gemm.microkernel import Tile
+from octavo.kernels.gemm.microkernel import Microkernel, Tile
 from octavo.runtime.frame import CYCLES_PER_THREAD
 from octavo.runtime.kernel import even_tasks
 from octavo.runtime.plan import CACHE_BYTES, THREADS
@@ -25,8 +25,8 @@ _CACHE = abbreviated(CACHE_BYTES + (1 - minimum(1, CACHE_BYTES)) * 2**19)
 _SHARED_BYTES, _UNSHARED_BYTES = 3 * _CACHE // 4, minimum(_CACHE // 2, 2**18)
 _MAX_ROWS = 204
 _SHORT_CHUNK_BYTES, _SHORT_BLOCK_BYTES = 256, 2**15
-# Fetching a row takes as long as multiplying it by this many columns, and likewise for a column.
-_ROW_COST, _COLUMN_COST = 10, 3
+# Fetching a column takes as long as multiplying it by this many rows.
+_COLUMN_COST = 3
 # With fewer rows than this, a block's time goes into reading the weights.
 _MIN_ROWS = 24
 # How many threads to try on each block, besides one for each of its chunks.
@@ -48,7 +48,13 @@ class Blocking:
 
 @memoized
 def blocking_for(
-    batch: Index, m: Index, widths: tuple[Index, ...], k: Index, row_bytes: Index, tile: Tile
+    batch: Index,
+    m: Index,
+    widths: tuple[Index, ...],
+    k: Index,
+    row_bytes: Index,
+    row_cost: int,
+    tile: Tile,
 ) -> Blocking:
     batch, m, k, row_bytes = (abbreviated(planned(x)) for x in (batch, m, k, row_bytes))
     n, columns = reduce(maximum, map(planned, widths)), planned(sum(widths))
@@ -67,7 +73,9 @@ def blocking_for(
     # finely.
     chunk = tile.width * maximum(1, minimum(4 // tile.vectors, 1024 // maximum(1, k)))
     is_short = tile.height == 1 or (isinstance(m, int) and m <= min(2 * tile.height, 16))
-    return _divided(batch, (m, n, k), columns, (max_rows, chunk), tile.row_unit, is_short=is_short)
+    return _divided(
+        batch, (m, n, k), columns, (max_rows, chunk), tile.row_unit, row_cost, is_short=is_short
+    )
 
 
 @memoized
@@ -78,7 +86,9 @@ def short_blocking_for(batch: Index, m: Index, n: Index, k: Index, row_bytes: In
     widest = 64 * maximum(1, _SHORT_CHUNK_BYTES // maximum(1, row_bytes))
     chunk = abbreviated(round_up(ceil_div(n, ceil_div(n, widest)), 64))
     max_rows = maximum(1, _SHORT_BLOCK_BYTES // 16 // (row_bytes + minimum(n, chunk))) * 16
-    return _divided(batch, (m, n, k), n, (abbreviated(max_rows), chunk), Tile.row_unit)
+    return _divided(
+        batch, (m, n, k), n, (abbreviated(max_rows), chunk), Tile.row_unit, Microkernel.row_cost
+    )
 
 
 def even_blocks(patches: Index, max_patches: int, tiles: Index) -> Index:
@@ -94,6 +104,7 @@ def _divided(
     columns: Size,
     task: tuple[Size, Size],
     row_unit: int,
+    row_cost: int,
     *,
     is_short: bool = False,
 ) -> Blocking:
@@ -101,7 +112,7 @@ def _divided(
     (m, n, k), (max_rows, chunk) = sizes, task
     chunks = abbreviated(ceil_div(n, chunk))
     min_blocks = abbreviated(maximum(1, ceil_div(m, max_rows)))
-    search = _Search(batch, m, min_blocks, columns, maximum(1, chunks), row_unit)
+    search = _Search(batch, m, min_blocks, columns, maximum(1, chunks), row_unit, row_cost)
     # No more threads will come than the step has work for.
     work = abbreviated(batch * (m + 4)) * abbreviated(columns * k) // (40 * CYCLES_PER_THREAD)
     ways = 1 if is_short else search.best_ways(abbreviated(minimum(THREADS, maximum(1, work))))
@@ -119,6 +130,7 @@ class _Search:
     columns: Size
     chunks: Size
     row_unit: int
+    row_cost: int
 
     def best_ways(self, threads: Size) -> Size:
         chunks = self.chunks
@@ -141,4 +153,4 @@ class _Search:
         tasks = abbreviated(ceil_div(self.batch * blocks * self.chunks, threads))
         multiplying = tasks * ceil_div(self.columns, self.chunks)
         multiplying *= abbreviated(maximum(rows, _MIN_ROWS) + _COLUMN_COST)
-        return multiplying + ceil_div(tasks, self.chunks) * rows * _ROW_COST
+        return multiplying + ceil_div(tasks, self.chunks) * rows * self.row_cost

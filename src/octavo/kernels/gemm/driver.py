@@ -86,10 +86,11 @@ class Gemm(Kernel):
         """A network's layers come in dozens of sizes, and code for each would be slow to compile.
         So this leaves to run time every size that costs nothing there."""
         widths = tuple(section.n for section in sections)
-        row_bytes = sections[0].microkernel.row_bytes(source.k)
-        blocking = blocking_for(product(batch), source.m, widths, source.k, row_bytes, tile)
+        first = sections[0].microkernel
+        row = first.row_bytes(source.k), first.row_cost
+        blocking = blocking_for(product(batch), source.m, widths, source.k, *row, tile)
         upcoming = _upcoming_bytes(source, blocking)
-        source = source.shared(_reads_in_place(target, source, sections[0].microkernel))
+        source = source.shared(_reads_in_place(target, source, first))
         compiled_n = tuple(x.microkernel.compiled_n(x.n) for x in sections)
         shared = tuple(
             Section(tile.shared_n(x.n), x.microkernel, at_run_time(x.epilogue)) for x in sections

@@ -192,6 +192,8 @@ class Microkernel(ABC):
     layout: ClassVar[type[MatrixLayout]]
     # Whether `multiplier` finds its rows through `Block.pieces`, and so serves for any K.
     is_indirect: ClassVar[bool] = False
+    # Fetching and packing a row takes as long as multiplying it by this many columns.
+    row_cost: ClassVar[int] = 10
 
     weights: Access
 

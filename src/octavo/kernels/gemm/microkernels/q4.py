@@ -73,6 +73,8 @@ class Q4Microkernel(BlockedMicrokernel):
     The halves of an 8-bit weight are two planes, which meet the same activations in turn.
     """
 
+    row_cost = 50
+
     @classmethod
     def supports(cls, target: Target, problem: Problem) -> bool:
         return problem.blocks is not None and problem.quantizes_activations
