@@ -20,6 +20,7 @@ from octavo.compiler.passes.kernel_fusion import (
     fuse_range_observers,
     fuse_tables,
 )
+from octavo.compiler.passes.late_broadcasts import map_before_broadcasts, settle_range_tests
 from octavo.compiler.passes.late_reshapes import LateReshapes
 from octavo.compiler.passes.merging import merge_maps
 from octavo.compiler.passes.narrow_constants import gather_before_widening
@@ -65,6 +66,7 @@ def optimize(graph: Graph, target: Target) -> dict[str, str]:
         multiply_by_rows,
         normalize_channels_last,
         average_by_lines,
+        settle_range_tests,
         canonicalize,
         spread_taps,
     )
@@ -73,6 +75,7 @@ def optimize(graph: Graph, target: Target) -> dict[str, str]:
     rewrite(
         graph,
         gather_one_hot,
+        map_before_broadcasts,
         slice_before_products,
         partial(match_signedness, target),
         common_subexpressions(),
