@@ -131,6 +131,20 @@ def half_weights(rng):
 
 
 @_register
+def widened_weights(rng):
+    text = """g (float[1, 1, T, 33] x, float[1, 1, P, 18] past)
+            => (float[1, 1, T, 21] y, float[1, 1, S, 18] present) {
+        h = MatMul(x, w)
+        present = Concat<axis = 2>(past, h)
+        second = Transpose(v)
+        y = MatMul(h, second)
+    }"""
+    w, v = _floats(rng, 33, 18).astype(np.float16), _floats(rng, 21, 18).astype(ml_dtypes.bfloat16)
+    model = model_of(text, w=w.astype(np.float32), v=v.astype(np.float32) * 2**-30)
+    return model, {"x": _floats(rng, 1, 1, 4, 33), "past": _floats(rng, 1, 1, 3, 18)}
+
+
+@_register
 def decoder(rng):
     text = """g (float[B, T, 32] q, float[B, T, 16] k, float[B, 1, P, 16] past, int32[B] last,
                  int64[S] mask) => (float[B, T, 32] y, float[B, 1, S, 16] keys) {

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from octavo.compiler.inference import infer
 from octavo.compiler.lowering import lower
+from octavo.compiler.lowering.caches import has_decoding_branch
 from octavo.compiler.lowering.schedule import Schedule
 from octavo.compiler.passes import optimize
 from octavo.compiler.stage import Stage
@@ -73,4 +74,5 @@ def schedule_stage(
         stage, typed = infer(graph, input_types, example)
         if example and example.breaks(assumptions.non_negative):
             raise Undecided("a plan for inputs that break its assumptions")
-        return stage, lower(typed, target, optimize(typed, target), on_step), assumptions
+        reasons, decodes = optimize(typed, target), has_decoding_branch(graph)
+        return stage, lower(typed, target, reasons, on_step, decodes=decodes), assumptions

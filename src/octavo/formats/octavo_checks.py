@@ -17,8 +17,8 @@ from octavo.ops.upgrade.rewrites import NEWEST_OPSET, check_upgraded
 _OPERANDS = {
     "byte-panels-2": [["int8"], ["uint8"]],
     "float-panels": [["float32"]],
-    "float16-panels": [["float16"]],
-    "bfloat16-panels": [["bfloat16"]],
+    "float16-panels": [["float16"], ["float32"]],
+    "bfloat16-panels": [["bfloat16"], ["float32"]],
     NIBBLE_PANELS: [["uint8", "float32", *points] for points in ([], ["uint8"], ["float32"])],
 }
 

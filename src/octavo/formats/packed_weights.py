@@ -85,7 +85,8 @@ class Packing(NamedTuple):
             operand = (_nibble_weights, _nibble_scales)[position](layout, packed)
         elif self.layout != "byte-panels-2":
             panels = packed.view(element(layout.element)).reshape(-1, layout.k, 16)
-            operand = _matrices(layout, panels.swapaxes(1, 2))
+            wanted = element(source.types()[-1][0])
+            operand = _matrices(layout, panels.astype(wanted, copy=False).swapaxes(1, 2))
         else:
             weights = packed.reshape(-1, self.size())[:, : layout.sums_at]
             quads = weights.reshape(-1, layout.quads, 16, 4).view(np.uint32)[..., 0]

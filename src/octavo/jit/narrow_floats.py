@@ -13,6 +13,14 @@ def from_float16(bits: Vec) -> Vec:
     return (size | (wide & 0x8000) << 16).view(F32)
 
 
+def to_exact_float16(x: Vec) -> Vec:
+    """Convert a finite float32 that float16 holds exactly."""
+    if x.b.target.has_fma:
+        return x.cast(F16)
+    size = (abs(x) * 2.0**-112).view(I32) >> 13
+    return (size | x.view(I32) >> 16 & 0x8000).cast(U16).view(F16)
+
+
 def from_bfloat16(bits: Vec) -> Vec:
     return (bits.view(U16).cast(I32) << 16).view(F32)
 

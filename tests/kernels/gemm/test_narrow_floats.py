@@ -5,7 +5,9 @@ import pytest
 from support.fences import fenced
 from support.kernels import HOST, assert_same_bits, check
 from support.nets import Net, normal
+from support.small_models import model_of
 
+import octavo
 from octavo.dtypes.elements import element, to_onnx
 from octavo.jit import targets
 
@@ -65,6 +67,64 @@ def test_narrow_layers_keep_their_weights_narrow(dtype, name, x_shape, w_shape, 
     wide = widened(net, net.Relu(y))
     check(net, wide, "conv" if name == "Conv" else "matmul", on=[HOST], tolerance=1e-2)
     assert constant_bytes(net, y) == w.nbytes
+
+
+def decoder(net, x, weights):
+    """Return a product and a KV cache, which makes the model a decoder."""
+    past, new = (net.input(np.zeros((1, 1, 2, 4), F32), f"_ _ {name}") for name in ("past", "new"))
+    return [net.MatMul(net.input(x, "m"), weights), net.Concat(past, new, axis=2)]
+
+
+def stored_types(net, outputs):
+    return [step.arithmetic for step in net.steps(*outputs) if step.kind == "matmul"]
+
+
+@each_type
+@pytest.mark.parametrize("target", [HOST, "generic"])
+def test_a_decoders_float32_weights_are_narrowed_if_that_is_exact(dtype, target):
+    weights = every(dtype).astype(F32)
+    net, weights = Net(), weights[None, np.isfinite(weights)]
+    outputs = decoder(net, np.ones((1, 1), F32), weights)
+    assert stored_types(net, outputs) == [f"float32 x {dtype}"]
+    assert stored_types(net, outputs[:1]) == ["float32 x float32"]
+    with fenced(targets.named(target), after=True):
+        np.testing.assert_array_equal(net.program(*outputs).run(net.feeds)[0], weights)
+
+
+@pytest.mark.parametrize("odd", [1 + 2**-11, 65536 + 64, 2**-25 * 257, np.nan])
+def test_one_weight_that_fits_neither_type_keeps_them_all_wide(odd):
+    net, weights = Net(), np.ones((300, 256), F32)
+    weights[-1, -1] = odd
+    with np.errstate(invalid="ignore"):
+        outputs = decoder(net, np.ones((1, 300), F32), weights)
+    assert stored_types(net, outputs) == ["float32 x float32"]
+
+
+@each_type
+def test_narrowed_weights_give_the_bits_of_wide_ones(dtype):
+    rng, net = np.random.default_rng(5), Net()
+    weights = normal(rng, 67, 300).astype(dtype).astype(F32)
+    outputs = decoder(net, normal(rng, 1, 67), weights)
+    for rows in (1, 2, 40):
+        feeds = [*net.feeds[:2], normal(rng, rows, 67)]
+        narrow, wide = (net.program(*outputs[:count]).run(feeds)[0] for count in (2, 1))
+        assert_same_bits(narrow, wide)
+
+
+def test_both_branches_of_a_merged_decoder_take_the_weights_in_one_form():
+    text = """g (bool cached, float[1, 1, T, 8] x, float[1, 1, P, 8] past)
+            => (float[1, 1, S, 8] y) {
+        y = If(cached) <
+            then_branch = later () => (a) { new = MatMul(x, w) a = Concat<axis = 2>(past, new) },
+            else_branch = first () => (b) { b = MatMul(x, w) }>
+    }"""
+    session = octavo.InferenceSession(model_of(text, w=np.eye(8, dtype=F32)))
+    x = np.ones((1, 1, 2, 8), F32)
+    for cached in (False, True):
+        profile = session.profile({"cached": np.array(cached), "x": x, "past": x}, 1)
+        assert [step.arithmetic for step in profile if step.kind == "matmul"] == [
+            "float32 x float16"
+        ]
 
 
 @each_type

@@ -78,9 +78,12 @@ def lower(
     target: Target,
     float_reasons: Mapping[str, str],
     on_step: Callable[[Step], None] = lambda _: None,
+    *,
+    decodes: bool,
 ) -> Schedule:
-    """`on_step` hears of steps soon after they are added."""
-    schedule = Schedule(graph, target, float_reasons, maps.copy)
+    """`on_step` hears of steps soon after they are added. `decodes` is for a graph that has no
+    KV caches itself, but shares its weights with a branch that does."""
+    schedule = Schedule(graph, target, float_reasons, maps.copy, decodes=decodes)
     for node in schedule.nodes:
         earlier = len(schedule.steps)
         _lower_node(schedule, node)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from octavo.compiler.rewriting import made_by
+from octavo.graph.copying import bodies_of
 from octavo.graph.dims import Dim, Size
 from octavo.graph.nodes import Graph, Value
 from octavo.runtime.buffers import Kind, View
@@ -24,6 +25,17 @@ def find_caches(graph: Graph) -> list[tuple[int, int]]:
         if grows and alone and own == (lengths := lengths or own):
             pairs.setdefault(graph.inputs.index(past), position)
     return list(pairs.items())
+
+
+def has_decoding_branch(graph: Graph) -> bool:
+    """Whether a branch extends one of its inputs, as in a decoder that is merged with the form for
+    its first step. The graph need not have types."""
+    branches = (body for node in graph.nodes() if node.op == "If" for body in bodies_of(node))
+    return any(
+        node.op == "Concat" and node.operands[0] in body.inputs
+        for body in branches
+        for node in body.nodes()
+    )
 
 
 def end_view(value: Value, kind: Kind, *, is_cache: bool) -> View:

@@ -10,7 +10,7 @@ import numpy as np
 from octavo.compiler.lowering.maps import elementwise
 from octavo.compiler.lowering.schedule import NoKernel, Schedule
 from octavo.compiler.lowering.weight_only import packed_blocks, packed_dequantized
-from octavo.compiler.passes.narrow_constants import before_widening
+from octavo.compiler.passes.narrow_constants import before_widening, narrowest_exact_type
 from octavo.compiler.weights import packing
 from octavo.dtypes.elements import name_of
 from octavo.graph.dims import Shape, Size, round_up
@@ -30,21 +30,32 @@ from octavo.runtime.buffers import View, merge_axes
 @dataclass(frozen=True)
 class Weights:
     """`matrices` has a K by N matrix for each position in `batch`, or else is already packed in
-    `blocks`. `zero_points` are as `packed_zero_points` gives them."""
+    `blocks`. `zero_points` are as `packed_zero_points` gives them. Constant float32 weights that
+    are `streamed`, for one row at a time, are packed in 16 bits if that loses nothing."""
 
     matrices: Value | View
     batch: Shape = ()
     zero_points: View | None = None
     blocks: NibblePanels | None = None
     quantizes: bool = False
+    streamed: bool = False
 
     @cached_property
     def _narrow(self) -> Value | None:
         return before_widening(self.matrices) if isinstance(self.matrices, Value) else None
 
+    @cached_property
+    def _narrow_type(self) -> str:
+        if self._narrow:
+            return name_of(self._narrow.dtype)
+        x = self.matrices
+        if self.streamed and isinstance(x, Value) and x.is_constant and x.dtype == F32:
+            return narrowest_exact_type(x.constant)
+        return ""
+
     def described(self, problem: Problem) -> Problem:
         """Add to a problem how these weights are stored."""
-        narrow = name_of(self._narrow.dtype) if self._narrow else ""
+        narrow = self._narrow_type
         return replace(
             problem, blocks=self.blocks, quantizes_activations=self.quantizes, narrow_weights=narrow
         )
@@ -100,7 +111,8 @@ def matrix_weights(schedule: Schedule, node: Node) -> Weights:
     if given := node.input(3):
         spread = schedule.view(given).broadcast_to((*shape, 1, n))
         zero_points = View(spread.address, (*shape, n), (*spread.strides[:-2], spread.strides[-1]))
-    return Weights(b, shape, packed_zero_points(schedule, node, zero_points))
+    zero_points = packed_zero_points(schedule, node, zero_points)
+    return Weights(b, shape, zero_points, streamed=schedule.decodes)
 
 
 def activation_zero_point(node: Node, zero_points: View | None, batch_axes: int) -> Access | int:

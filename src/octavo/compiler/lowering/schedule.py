@@ -33,6 +33,8 @@ class Schedule:
         target: Target,
         float_reasons: Mapping[str, str],
         copy: Callable[[Schedule, View, View], None],
+        *,
+        decodes: bool,
     ) -> None:
         self.target, self.float_reasons, self._copy = target, float_reasons, copy
         self.nodes = graph.nodes()
@@ -41,6 +43,8 @@ class Schedule:
         self.results: dict[Step, dict[str, View]] = defaultdict(dict)
         self._last_writers: dict[Buffer, Step] = {}
         self.caches = find_caches(graph)
+        # Whether the model generates a token at a time, in this plan or in another.
+        self.decodes = decodes or bool(self.caches)
         pasts, presents = ({pair[end] for pair in self.caches} for end in range(2))
         self.inputs = [
             end_view(v, "input", is_cache=i in pasts) for i, v in enumerate(graph.inputs)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from octavo.graph.dims import Index, ceil_div
 from octavo.jit.indices import min_size
-from octavo.jit.narrow_floats import from_bfloat16, from_float16
+from octavo.jit.narrow_floats import from_bfloat16, from_float16, to_bfloat16, to_exact_float16
 from octavo.jit.values import F16, F32, LANES, U16, Vec
 
 if TYPE_CHECKING:
@@ -41,12 +41,17 @@ class FloatPanels:
         return ceil_div(self.n, LANES) * self.panel_bytes
 
     def emit_packing(self, b: Builder, load: Callable[[Index, Span], Vec], packed: Pointer) -> None:
-        """`load` gives a span of a row of the matrix."""
+        """`load` gives a span of a row of the matrix, as `element` or as float32 that fits it."""
         for first in b.range(0, self.k, _ROWS_TOGETHER):
             for span in b.spans(self.n):
                 panel = (packed + span.start // LANES * self.panel_bytes).view(self.held)
                 for row in b.range(first, min_size(first + _ROWS_TOGETHER, self.k)):
-                    (panel + row * LANES).store(load(row, span).view(self.held))
+                    (panel + row * LANES).store(self._narrowed(load(row, span)))
+
+    def _narrowed(self, x: Vec) -> Vec:
+        if x.dtype.itemsize > self.held.itemsize:
+            x = to_exact_float16(x) if self.held == F16 else to_bfloat16(x)
+        return x.view(self.held)
 
 
 @dataclass(frozen=True)
