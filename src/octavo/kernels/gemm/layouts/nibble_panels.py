@@ -39,6 +39,11 @@ class NibblePanels:
         return (self.depth + (self.block - 1)) // self.block
 
     @property
+    def block_bytes(self) -> int:
+        """What one block of a panel takes, with its scales and zero points."""
+        return LANES * (self.block * self.bits // 8 + self.scale_bytes + self.point_bytes)
+
+    @property
     def scales_at(self) -> int:
         return self.blocks * self.block * LANES * self.bits // 8
 
@@ -48,7 +53,7 @@ class NibblePanels:
 
     @property
     def panel_bytes(self) -> int:
-        return (self.zero_points_at + self.point_bytes * self.blocks * LANES + 63) // 64 * 64
+        return (self.blocks * self.block_bytes + 63) // 64 * 64
 
     @property
     def size(self) -> int:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self, cast
 
+from octavo.graph.dims import ceil_div
 from octavo.jit.builder import Builder
 from octavo.jit.math import ROUNDER, fma
 from octavo.jit.memory import InMemory, Pointer
@@ -161,14 +162,18 @@ class Q4Multiplier(ABC):
         self._segment = min(layout.block, _SEGMENT)
         self._panels = microkernel.packed_panels(block, column)
         firsts = [panel.first for panel in self._panels]
-        prefetcher = Prefetcher(block, firsts, layout.panel_bytes, 80)
-        steps = self._segment // 8
+        self._whole = layout.bits == 8 and self.takes_whole_bytes()
+        self._planes = 1 if self._whole else microkernel.planes
+        # A step is eight rows of one plane.
+        steps, step_bytes = (
+            self._segment // 8,
+            ceil_div(8 * layout.block_bytes, layout.block * self._planes),
+        )
+        prefetcher = Prefetcher(block, firsts, layout.panel_bytes, step_bytes)
         self._prefetch = {x: prefetcher.stepper(x, steps, alone=True) for x in block.tile.heights}
         # Whether the tile that is being emitted reads the weights as they are packed.
         self._is_packed = True
         b, k = block.b, layout.blocks * layout.block
-        self._whole = layout.bits == 8 and self.takes_whole_bytes()
-        self._planes = 1 if self._whole else microkernel.planes
         size = k * self._planes * LANES
         self._unpacked = [block.scratch["panels"] + i * size for i in range(len(firsts))]
         with b.when(b.index(block.rows) > self.few_rows()):
