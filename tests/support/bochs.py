@@ -18,8 +18,6 @@ from pathlib import Path
 
 import numpy as np
 
-from support.tile_unit import TileUnit
-
 # Each target's processor has nothing newer than the target. These are Bochs's names.
 PROCESSORS = {
     "amx": "corei7_icelake_u",
@@ -66,6 +64,8 @@ class Core:
     @property
     def tiles(self):
         """The calling thread's tile unit."""
+        from support.tile_unit import TileUnit  # Arm's Python imports this module, and has no iced.
+
         if not hasattr(self._threads, "tiles"):
             self._threads.tiles = TileUnit()
         return self._threads.tiles
