@@ -97,24 +97,26 @@ def pack_taps(filters: Array, zero_points: Array | None) -> Array:
     return packed
 
 
-def _quads_rule(
-    filters: Value, zero_points: Value | None, *, shifts: Sequence[int], group: int
+def _columns_rule(
+    filters: Value, zero_points: Value | None, *, shifts: Sequence[int], depth: int, group: int
 ) -> TensorType:
     channels, _, height, width = filters.shape
-    rows = len(shifts) * width * ceil_div(height, 4) + 1
+    rows = len(shifts) * width * ceil_div(height, depth) + 1
     return TensorType(I32, (ceil_div(channels, group), rows, group))
 
 
-@operator("octavo.PackTapQuads", rule=_quads_rule)
-def pack_tap_quads(
-    filters: Array, zero_points: Array | None, *, shifts: Sequence[int], group: int
+@operator("octavo.PackTapColumns", rule=_columns_rule)
+def pack_tap_columns(
+    filters: Array, zero_points: Array | None, *, shifts: Sequence[int], depth: int, group: int
 ) -> Array:
-    """Return depthwise filters, less their zero points, which must leave them int8. Each `group` of
-    channels has `[shift][column][quad of rows][channel][4]`, with the rows moved down by each of
-    the `shifts`, and then each channel's sum."""
+    """Return depthwise filters, less their zero points, with `depth` rows in each 32 bits: four as
+    int8, which they must fit, or two as int16. Each `group` of channels has
+    `[shift][column][layer of rows][channel][depth]`, with the rows moved down by each of the
+    `shifts`, and then each channel's sum."""
     taps, (channels, _, height, width) = centred(filters, zero_points)[:, 0], filters.shape
     groups = ceil_div(channels, group)
-    moved = np.zeros((groups * group, len(shifts), width, round_up(height, 4)), I8)
+    shape = groups * group, len(shifts), width, round_up(height, depth)
+    moved = np.zeros(shape, I8 if depth == 4 else I16)
     for i, shift in enumerate(shifts):
         moved[:channels, i, :, shift : shift + height] = taps.swapaxes(1, 2)
     sums = moved[:, 0].sum((1, 2), I32)

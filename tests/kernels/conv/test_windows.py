@@ -79,6 +79,19 @@ def test_depthwise_with_weights_that_fit_a_dot_product(shape, attributes, dtype,
     check(net, y, "depthwise", *more, on=on)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_depthwise_in_pairs_of_words(seed):
+    """Each height of window, with weights whose zero points take them beyond int8."""
+    rng, channels = np.random.default_rng(seed), (3, 16, 21, 64, 80, 131)[seed]
+    left, right, shape = (U8, I8)[seed % 2], (I8, U8)[seed % 3 % 2], (3 + seed, rng.integers(2, 8))
+    net, x, more = images(lambda *s: whole_range(rng, left, *s), channels, 2)
+    w, points = whole_range(rng, right, channels, 1, *shape), whole_range(rng, right, channels)
+    strides, dilations = rng.integers(1, 3, (2, 2)).tolist()
+    attributes = {"strides": strides, "dilations": dilations, "pads": [9, 5, 6, 7]}
+    y = net.ConvInteger(x, w, left(101), points, group=channels, **attributes)
+    check(net, y, "depthwise", *more, on=["avx2"])
+
+
 @pytest.mark.parametrize("name", DEPTHWISE)
 def test_depthwise(name):
     number, (shape, attributes) = list(DEPTHWISE).index(name), DEPTHWISE[name]

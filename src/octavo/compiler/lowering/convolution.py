@@ -132,23 +132,28 @@ def _depthwise(schedule: Schedule, chain: Chain, window: Window, source: View) -
     fields: dict[str, Any] = {}
     if (given := node.input(2)) and not (given.is_constant and not given.constant.any()):
         fields["zero_point"] = schedule.view(given).address
-    if uses_dot := DotDepthwise.supports(schedule.target, axes) and _fits_int8(node):
-        shifts = DotDepthwise.shifts(axes[0])
-        weights = call("octavo.PackTapQuads", w, node.input(3), shifts=shifts, group=CHANNELS)
-        fields["widths"] = span_widths(schedule.target, len(w.constant))
+    if depth := _layer_depth(schedule, node, axes):
+        shifts = DotDepthwise.shifts(axes[0], depth)
+        weights = call(
+            "octavo.PackTapColumns", w, node.input(3), shifts=shifts, depth=depth, group=CHANNELS
+        )
+        widths = span_widths(schedule.target, len(w.constant)) if depth == 4 else (LANES,)
+        fields |= {"depth": depth, "widths": widths}
     else:
         weights = call("octavo.PackTaps", w, node.input(3))
     fields["weights"] = schedule.view(weights).address
-    _add_windows(schedule, chain, window, source, DotDepthwise if uses_dot else Depthwise, fields)
+    _add_windows(schedule, chain, window, source, DotDepthwise if depth else Depthwise, fields)
 
 
-def _fits_int8(node: Node) -> bool:
-    """Whether a convolution's weights are int8 once their zero points are taken off."""
-    if node.op == "Conv":
-        return False
+def _layer_depth(schedule: Schedule, node: Node, axes: Sequence[WindowAxis]) -> int:
+    """Return the `depth` for `DotDepthwise`, or 0 if that does not suit. For a depth of four, the
+    weights must be int8 once their zero points are taken off."""
+    depth = 0 if node.op == "Conv" else DotDepthwise.depth_for(schedule.target, axes)
+    if depth < 4:
+        return depth
     given = node.input(3)
     taps = centred(node.operands[1].constant, given.constant if given else None)
-    return bool((taps == taps.astype(I8)).all())
+    return depth if (taps == taps.astype(I8)).all() else 0
 
 
 def _two_axes(node: Node, window: Window) -> Any:
