@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
+from operator import xor
 
 from octavo.graph.dims import ceil_div
 from octavo.jit.builder import Builder
@@ -101,17 +103,20 @@ def _by_quarters(table: Pointer, extend: Callable[[Vec, Vec, Vec], Vec]) -> Call
 
 def _by_shuffles(table: Pointer, shuffle: Callable[[Vec, Vec], Vec]) -> Callable[[Vec], Vec]:
     """A shuffle reads one row of sixteen entries, and gives 0 for a negative index. So as an index
-    goes down by 16, it collects the differences between rows, up to its own."""
+    goes down by 16, it collects the differences between rows, up to its own. The table's quarters
+    share those indices, and the top two bits choose among their results."""
     rows = [(table + 16 * i).load(16) for i in range(16)]
-    differences = [row ^ rows[i - 1] if i % 8 else row for i, row in enumerate(rows)]
+    differences = [row ^ rows[i - 1] if i % 4 else row for i, row in enumerate(rows)]
 
     def look_up(x: Vec) -> Vec:
-        total = x & 0
-        for half in range(2):
-            index = (x ^ 128 * half).view(I8)
-            for difference in differences[8 * half :][:8]:
-                total ^= shuffle(join([difference] * (x.lanes // 16)), index)
-                index = index.apply("ssub.sat", 16)
-        return total
+        indices, quarters = [(x & 63).view(I8) - 16 * i for i in range(4)], []
+        for first in range(0, 16, 4):
+            steps = zip(differences[first:], indices, strict=False)
+            quarters.append(
+                reduce(xor, (shuffle(join([y] * (x.lanes // 16)), i) for y, i in steps))
+            )
+        is_odd = (x + x).view(I8) < 0
+        low, high = (is_odd.select(quarters[i + 1], quarters[i]) for i in (0, 2))
+        return (x.view(I8) < 0).select(high, low)
 
     return look_up
