@@ -19,7 +19,9 @@ def _rule(x: Value, **attributes: Any) -> TensorType:
 
 
 @operator("octavo.SumPool", BYTES, rule=_rule, traits=Trait.POOL)
-def sum_pool(x: Array, *, kernel_shape: Sequence[int], strides: Sequence[int]) -> Array:
+def sum_pool(
+    x: Array, *, kernel_shape: Sequence[int], strides: Sequence[int], ceil_mode: int = 0
+) -> Array:
     """Sum windows, without padding, in int32."""
     window = window_of(x.shape[2:], kernel_shape, window_attributes(locals()))
     return reduce_windows(x.astype(np.int32), window, np.add, 0)

@@ -79,6 +79,19 @@ def test_interpolation_in_other_ranks(shape, options):
     np.testing.assert_allclose(oc.interpolate(x, **options).numpy(), expected, 0, 1e-5)
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("sides", [(1, 2), (3, 43), (64, 64), (65, 130)])
+def test_channels_last_means_of_extreme_bytes(dtype, sides):
+    """The smallest window for a global pool has sides of 64."""
+    limits = np.iinfo(dtype)
+    integers = np.random.default_rng(0).integers(limits.min, 128, (2, 67, *sides), dtype)
+    integers[0, :30], integers[0, 30:] = limits.min, limits.max
+    x = channels_last(oc.from_int_repr(integers, 0.5, 7))
+    expected = (integers.mean((2, 3), keepdims=True) - 7) * 0.5
+    for result in (oc.adaptive_avg_pool2d(x, 1), oc.avg_pool2d(x, sides)):
+        np.testing.assert_allclose(result.numpy(), expected, 1e-6)
+
+
 def test_movements_keep_the_scales_of_many_channels():
     scales = np.arange(1, 301)
     x = oc.from_int_repr(np.ones((1, 300, 2, 2), np.int8), scales, axis=1)

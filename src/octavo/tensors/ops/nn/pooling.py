@@ -124,11 +124,24 @@ def _mean(x: Value, zero_point: Value | None = None, **window: Any) -> Value:
     if zero_point is None:
         return untyped("AveragePool", x, **window)
     area = math.prod(window["kernel_shape"])
-    offset = untyped("Mul", untyped("Cast", zero_point, to=_INT32), constant(np.int32(area)))
-    sums = untyped("Sub", untyped("octavo.SumPool", x, **window), offset)
+    sums = _centred_sums(x, zero_point, constant(np.int32(area)), **window)
     # The reciprocal of a power of two is exact, and multiplying is quicker.
     scaling, factor = ("Mul", 1 / area) if area.bit_count() == 1 else ("Div", area)
-    return untyped(scaling, untyped("Cast", sums, to=_FLOAT32), constant(np.float32(factor)))
+    return untyped(scaling, sums, constant(np.float32(factor)))
+
+
+def _global_mean(x: Value, area: Value, zero_point: Value | None = None, *, sides: Shape) -> Value:
+    """Pool one window, whose `sides` are at least the image's."""
+    if zero_point is None:
+        return untyped("GlobalAveragePool", x)
+    sums = _centred_sums(x, zero_point, area, kernel_shape=sides, strides=sides, ceil_mode=1)
+    return untyped("Div", sums, untyped("Cast", area, to=_FLOAT32))
+
+
+def _centred_sums(x: Value, zero_point: Value, area: Value, **window: Any) -> Value:
+    offset = untyped("Mul", untyped("Cast", zero_point, to=_INT32), area)
+    sums = untyped("Sub", untyped("octavo.SumPool", x, **window), offset)
+    return untyped("Cast", sums, to=_FLOAT32)
 
 
 def _output_size(shape: Shape, given: Any) -> Shape:
@@ -182,6 +195,11 @@ def adaptive_avg_pool2d(x: Tensor, output_size: Any) -> Layer:
     counts = _output_size(shape, output_size)
     if counts == (1, 1) and x._data.strides[1] >= x._data.strides[3]:
         return Layer(one_operator, (("name", "GlobalAveragePool"),))
+    if counts == (1, 1) and x._quantization and (area := shape[2] * shape[3]) <= _MAX_SUMMED:
+        # A window is compiled in, so images of many sizes share each one.
+        sides = tuple(max(64, 1 << (size - 1).bit_length()) for size in shape[2:])
+        inputs = (np.array(area, np.int32),)
+        return Layer(_global_mean, (("sides", sides),), inputs, _CHANNELS, Kind.LINEAR)
     (*down, heights), (*across, widths) = map(_summing_taps, shape[2:], counts)
     areas = np.outer(heights, widths).astype(np.float64)
     return Layer(_averaged, (), (areas, *down, *across), _CHANNELS, Kind.LINEAR)
