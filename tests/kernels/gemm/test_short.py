@@ -8,6 +8,7 @@ from support.kernels import HOST, TWO_TARGETS, check
 from support.nets import Net, normal, scales, whole_range
 from support.targets import EVERY_TARGET
 
+from octavo.jit import targets
 from octavo.kernels.gemm.short import ShortGemm
 
 U8, I8, F32 = np.uint8, np.int8, np.float32
@@ -20,7 +21,7 @@ def is_used(monkeypatch):
     monkeypatch.setattr(ShortGemm, "of", lambda *given: made.append(given) or real(*given))
     yield
     # Emulation runs every check on one target, and without a dot product bytes take the usual GEMM.
-    assert made or os.environ.get("EMULATED_TARGET") == "avx512"
+    assert made or ("HOST_RESULTS" in os.environ and not targets.current().has_dot)
 
 
 @pytest.mark.parametrize(
