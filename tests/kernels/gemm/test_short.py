@@ -20,8 +20,8 @@ def is_used(monkeypatch):
     made, real = [], ShortGemm.of
     monkeypatch.setattr(ShortGemm, "of", lambda *given: made.append(given) or real(*given))
     yield
-    # Emulation runs every check on one target, and without a dot product bytes take the usual GEMM.
-    assert made or ("HOST_RESULTS" in os.environ and not targets.current().has_dot)
+    # Emulation runs every check on one target, where bytes may take the usual GEMM.
+    assert made or ("HOST_RESULTS" in os.environ and targets.current().name not in WITH_DOTS)
 
 
 @pytest.mark.parametrize(
