@@ -114,7 +114,9 @@ def main() -> None:
         cells = []
         for product in PRODUCTS:
             multiply = core.floats if product == "float32" else core.integers
-            loop = max(inner_loops(listing_of(product, core.target)), key=multiply.count)
+            # A longer loop with as many products also unpacks weights, and only few rows use it.
+            loops = sorted(inner_loops(listing_of(product, core.target)), key=len)
+            loop = max(loops, key=multiply.count)
             if arguments.loops:
                 (arguments.loops / f"{core.target}-{product}.s").write_text("\n".join(loop) + "\n")
             rate = multiply.count(loop) / cycles(loop, core, arguments.mca)

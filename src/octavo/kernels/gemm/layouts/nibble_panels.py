@@ -65,6 +65,8 @@ class NibblePanel:
 
     def __init__(self, first: Pointer, layout: NibblePanels) -> None:
         self.first, self._layout = first, layout
+        # Where K is unknown these are generated code, which belongs outside the loops.
+        self._scales_at, self._zero_points_at = layout.scales_at, layout.zero_points_at
 
     def word(self, k: Index) -> Vec:
         """Load four bytes of each column, from row k on."""
@@ -76,7 +78,7 @@ class NibblePanel:
         return [packed & 15, (packed.view(U16) >> 4).view(U8) & 15]
 
     def scales(self, block: Index) -> Vec:
-        first = self.first + self._layout.scales_at
+        first = self.first + self._scales_at
         if self._layout.scale_bytes == 4:
             return (first.view(F32) + block * LANES).load(LANES)
         return ((first.view(U16) + block * LANES).load(LANES).cast(I32) << 16).view(F32)
@@ -84,7 +86,7 @@ class NibblePanel:
     def zero_points(self, block: Index) -> Vec:
         if not self._layout.shifted:
             return self.first.b.constant(2 ** (self._layout.bits - 1), I32, LANES)
-        first = self.first + self._layout.zero_points_at
+        first = self.first + self._zero_points_at
         if self._layout.point_bytes == 4:
             return (first.view(F32) + block * LANES).load(LANES)
         return (first + block * LANES).load(LANES).cast(I32)

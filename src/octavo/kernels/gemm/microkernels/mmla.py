@@ -151,11 +151,11 @@ class Q4MmlaMicrokernel(Q4DotMicrokernel):
 
     def pack_tile(self, block: Block, top: Index, height: Index) -> None:
         super().pack_tile(block, top, height)
-        b, size = block.b, self.blocks.block
+        b, size, entries = block.b, self.blocks.block, self.entries(block, top)
         with b.when(b.index(height) > block.tile.short):
             for number in b.range(self.blocks.blocks):
                 for row in b.range(0, height, 2, nonempty=True):
-                    upper = self.entry(block, top, number) + row * (size + 8)
+                    upper = entries(number) + row * (size + 8)
                     _interleave_rows(upper, lower := upper + (size + 8), size)
                     scales, sums = ((x + size).view(I32) for x in (upper, lower))
                     scales[1], sums[0] = sums[0], scales[1]
@@ -193,8 +193,9 @@ class _MmlaMultiplier(DotMultiplier):
         for total in sums:
             total.store(b.constant(0, F32, LANES))
         segment, prefetch = self._segment, self._prefetch[height]
+        entries = self._microkernel.entries(block, top)
         for number in b.range(layout.blocks):
-            entry = self._microkernel.entry(block, top, number)
+            entry = entries(number)
             rows = [entry + row * (layout.block + 8) for row in range(height)]
             terms = [_alternating(row.view(I32), layout.block) for row in rows[1::2]]
             points = _doubled(panel.zero_points(number)) if layout.shifted else [1, 1]

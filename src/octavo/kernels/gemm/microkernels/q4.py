@@ -111,13 +111,15 @@ class Q4Microkernel(BlockedMicrokernel):
     def padding(self, block: Block) -> Vec:
         return block.b.constant(0, F32)
 
-    def entry(self, block: Block, top: Index, number: Index) -> Pointer:
-        """Return a block of a tile's first row. The other rows' follow it."""
+    def entries(self, block: Block, top: Index) -> Callable[[Index], Pointer]:
+        """Return what finds a block of a tile's first row. The other rows' follow it. Call this
+        outside the loop over blocks, since LLVM would leave the tile's address inside."""
         tile = block.scratch["rows"] + top * self.row_bytes(block.k)
-        return tile + number * (block.tile.height * (self.blocks.block + 8))
+        return lambda number: tile + number * (block.tile.height * (self.blocks.block + 8))
 
     def pack_tile(self, block: Block, top: Index, height: Index) -> None:
         b, layout, scales = block.b, self.blocks, block.scratch["scales"]
+        entries = self.entries(block, top)
         # Three short loops overlap far better than one long chain for each block would.
         for row in b.range(height, nonempty=True):
             gathered = self.staging(block, top, row)
@@ -127,7 +129,7 @@ class Q4Microkernel(BlockedMicrokernel):
             for number in b.range(0, layout.blocks, LANES):
                 (scales + number).store((scales + number).load(LANES) / 127.0)
             for number in b.range(layout.blocks):
-                entry = self.entry(block, top, number) + row * (layout.block + 8)
+                entry = entries(number) + row * (layout.block + 8)
                 self._quantize(gathered + number * layout.block, scales[number], entry)
 
     def _largest(self, inputs: Pointer) -> Vec:
@@ -237,8 +239,9 @@ class Q4Multiplier(ABC):
         sums = {
             at: b.variable(zeros) if in_registers else InMemory(homes[at], zeros) for at in places
         }
+        entries = self._microkernel.entries(block, top)
         for number in b.range(layout.blocks):
-            entry = self._microkernel.entry(block, top, number)
+            entry = entries(number)
             tails = [entry + (row * (layout.block + 8) + layout.block) for row in range(height)]
             terms = [[partial(self._term, tail, p, number) for p in panels] for tail in tails]
             accumulators = [[b.variable(self.first_value(term)) for term in row] for row in terms]
